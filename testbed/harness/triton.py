@@ -1,0 +1,111 @@
+"""A real Triton server, from NVIDIA's nvidia-pytriton wheel."""
+
+import os
+import shutil
+import sys
+import sysconfig
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.address import HOST, free_address, split
+from harness.components import triton_home
+from harness.models import Model
+from harness.process import Process
+from harness.web import answers, fetch
+
+STUB = "triton_python_backend_stub"
+
+
+class Triton(Process):
+    """Serves `models` under explicit model control. It keeps its ports when restarted."""
+
+    def __init__(self, folder: Path, models: Sequence[Model], flags: Sequence[str] = ()) -> None:
+        home = triton_home()
+        _install_stub(home)
+        self.address = free_address()
+        self.repository = folder.resolve() / "models"
+        self.repository.mkdir(parents=True, exist_ok=True)
+        for model in models:
+            model.install(self.repository)
+        self._shm_prefix = f"tidegate-{uuid.uuid4().hex}-"
+        command: list[str | Path] = [
+            home / "bin/tritonserver",
+            f"--model-repository={self.repository}",
+            f"--backend-directory={home / 'backends'}",
+            f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}",
+            "--model-control-mode=explicit",
+            *(f"--load-model={model.name}" for model in models),
+            "--disable-auto-complete-config",
+            "--exit-on-error=false",
+            "--allow-gpu-metrics=false",
+            *(f"--{service}-address={HOST}" for service in ("http", "grpc", "metrics")),
+            f"--http-port={split(self.address.http)[1]}",
+            f"--grpc-port={split(self.address.grpc)[1]}",
+            f"--metrics-port={split(self.address.metrics)[1]}",
+            *flags,
+        ]
+        super().__init__(folder, command, _stub_environment())
+
+    def _await_start(self) -> None:
+        # The metrics port opens last, after every model has loaded or failed.
+        self.wait_for(lambda: answers(self.address.metrics, "/metrics"), "Triton's start")
+
+    def kill(self) -> None:
+        super().kill()
+        for region in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
+            region.unlink(missing_ok=True)
+
+    def load(self, model: Model) -> None:
+        model.install(self.repository)
+        self._control(model.name, "load")
+
+    def unload(self, name: str) -> None:
+        self._control(name, "unload")
+
+    def _control(self, name: str, action: str) -> None:
+        reply = fetch(self.address.http, "POST", f"/v2/repository/models/{name}/{action}")
+        if reply.status != 200:
+            raise RuntimeError(f"cannot {action} {name}: {reply.body.decode()}")
+
+    def statistics(self, name: str) -> list[dict[str, Any]]:
+        """One entry for each version of the model."""
+        return list(
+            fetch(self.address.http, "GET", f"/v2/models/{name}/stats").json()["model_stats"]
+        )
+
+    def successes(self, name: str) -> int:
+        """How many requests this server has answered for the model, by its own count."""
+        return sum(entry["inference_stats"]["success"]["count"] for entry in self.statistics(name))
+
+    def stubs(self) -> list[int]:
+        """The process ids of the Python stubs that run this server's models."""
+        found = []
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            try:
+                parent = int(stat.read_text().rpartition(")")[2].split()[1])
+            except OSError:
+                continue  # It exited after the listing.
+            if parent == self.pid:
+                found.append(int(stat.parent.name))
+        return found
+
+
+def _install_stub(home: Path) -> None:
+    """The wheel has a stub per Python version, and the backend looks for one beside itself."""
+    target = home / "backends/python" / STUB
+    if not target.exists():
+        partial = target.with_suffix(f".{os.getpid()}")
+        shutil.copy(home / "python_backend_stubs" / sysconfig.get_python_version() / STUB, partial)
+        partial.replace(target)
+
+
+def _stub_environment() -> dict[str, str]:
+    return {
+        # The stub ignores PYTHONPATH, and takes its packages from the first python on PATH.
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
+        "OPENBLAS_NUM_THREADS": "1",
+        "ORT_DISABLE_TELEMETRY": "1",
+    }
