@@ -34,3 +34,6 @@ class Gate:
 
     def open(self) -> None:
         (self._folder / "open").touch()
+
+    def open_for(self, server_pid: int) -> None:
+        (self._folder / f"open-{server_pid}").touch()

@@ -1,5 +1,6 @@
 """Configurations for the fixture models in testbed/models."""
 
+import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -154,7 +155,7 @@ def sleeper(
 
     A `queue_size` or `queue_timeout_us` of 0 means no limit. Models that name the same `lock`
     share one device. `log` gets a JSON line per batch: model, start (on the monotonic clock),
-    seconds, and each request's id and rows.
+    seconds, and lists of its requests' ids, rows and timeouts_us. `read_batches` reads it back.
     """
     settings = dict(fixed_ms=fixed_ms, row_ms=row_ms, speed=speed, lock=lock, log=log)
     config = {
@@ -172,3 +173,8 @@ def sleeper(
         },
     }
     return Model(name, config, SOURCES / "sleeper.py")
+
+
+def read_batches(log: Path) -> list[dict[str, Any]]:
+    """The finished batches in a sleeper's log."""
+    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []

@@ -12,7 +12,8 @@ def wait(request: Any) -> None:
     folder = json.loads(request.parameters()).get("gate")
     if folder is None:
         return
+    server = os.getppid()
     with Path(folder, "arrivals").open("a") as arrivals:
-        arrivals.write(f"{os.getppid()}\n")
-    while not Path(folder, "open").exists():
+        arrivals.write(f"{server}\n")
+    while not (Path(folder, "open").exists() or Path(folder, f"open-{server}").exists()):
         time.sleep(0.005)

@@ -47,8 +47,14 @@ class TritonPythonModel:
             time.sleep((self.fixed_ms + self.row_ms * sum(rows) + asked_ms) / 1000)
             seconds = time.monotonic() - start
         if self.log is not None:
-            ids = [request.request_id() for request in requests]
-            entry = dict(model=self.name, start=start, seconds=seconds, ids=ids, rows=rows)
+            entry = {
+                "model": self.name,
+                "start": start,
+                "seconds": seconds,
+                "ids": [request.request_id() for request in requests],
+                "rows": rows,
+                "timeouts_us": [request.timeout() for request in requests],
+            }
             with Path(self.log).open("a") as log:
                 log.write(json.dumps(entry) + "\n")
         return [

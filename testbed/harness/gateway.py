@@ -1,0 +1,98 @@
+"""A running `tidegate serve`."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from harness import metrics
+from harness.address import HOST, Address
+from harness.components import binary
+from harness.process import Process
+from harness.web import answers
+
+ANY_PORTS = {service: f"{HOST}:0" for service in ("http", "grpc", "metrics")}
+LISTENING = re.compile(r"^listening endpoint=(\S+) http=(\S+) grpc=(\S+) metrics=(\S+)\n", re.M)
+
+
+class Gateway(Process):
+    """Runs from `flags` alone, or from a `config` given as a mapping or as the file's bytes.
+
+    Unless the configuration says otherwise it listens on free ports. `start` returns once it
+    listens, which is before it is ready.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        config: Mapping[str, Any] | bytes | None = None,
+        flags: Sequence[str] = (),
+    ) -> None:
+        self.config_file = folder.resolve() / "tidegate.toml"
+        if config is None:
+            source = [word for name, port in ANY_PORTS.items() for word in (f"--{name}", port)]
+        else:
+            source = ["--config", str(self.config_file)]
+        super().__init__(folder, [binary("tidegate"), "serve", *source, *flags])
+        if config is not None:
+            self.configure(config)
+
+    def configure(self, config: Mapping[str, Any] | bytes) -> None:
+        """Replaces the file in one step, so that the gateway never reads half of it."""
+        partial = self.config_file.with_suffix(".new")
+        partial.write_bytes(config if isinstance(config, bytes) else to_toml(config).encode())
+        partial.replace(self.config_file)
+
+    def _await_start(self) -> None:
+        self.wait_for(lambda: self.endpoints, "the gateway to listen")
+
+    @property
+    def endpoints(self) -> dict[str, Address]:
+        return {name: Address(*ports) for name, *ports in LISTENING.findall(self.output())}
+
+    @property
+    def address(self) -> Address:
+        """The first endpoint."""
+        return next(iter(self.endpoints.values()))
+
+    def is_ready(self) -> bool:
+        return answers(self.address.http, "/v2/health/ready")
+
+    def await_ready(self) -> None:
+        self.wait_for(self.is_ready, "the gateway to be ready")
+
+    def has_model(self, name: str, version: str = "") -> bool:
+        versions = f"/versions/{version}" if version else ""
+        return answers(self.address.http, f"/v2/models/{name}{versions}/ready")
+
+    def metric(self, name: str, **labels: str) -> float:
+        return metrics.total(self.address.metrics, name, **labels)
+
+    def is_up(self, backend: Address) -> bool:
+        return self.metric("tidegate_backend_up", backend=backend.grpc) == 1
+
+
+def one_pool(*backends: Address, **settings: object) -> dict[str, Any]:
+    """A configuration with these backends in the pool `main`. `settings` go into that pool."""
+    return {"pools": {"main": {"backends": [backend.grpc for backend in backends], **settings}}}
+
+
+def to_toml(config: Mapping[str, Any]) -> str:
+    config = {"endpoints": {"main": ANY_PORTS}, **config}
+    return "".join(
+        f"[{table}]\n" + "".join(f"{_pair(*entry)}\n" for entry in entries.items())
+        for table, entries in config.items()
+    )
+
+
+def _pair(key: str, value: object) -> str:
+    return f"{json.dumps(key)} = {_value(value)}"
+
+
+def _value(value: object) -> str:
+    if isinstance(value, Mapping):
+        return "{ " + ", ".join(_pair(*entry) for entry in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(_value(item) for item in value) + "]"
+    return json.dumps(value)
