@@ -1,0 +1,98 @@
+import os
+from dataclasses import dataclass
+
+import pytest
+
+from harness import models
+from harness.client import TRANSPORTS
+from harness.components import MissingComponentError
+from harness.gateway import Gateway
+from harness.lab import Lab
+from harness.rpc import Rpc
+from harness.triton import Triton
+from harness.waiting import wait_until
+from harness.web import fetch
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with Lab(tmp_path) as lab:
+        yield lab
+
+
+@pytest.fixture(params=TRANSPORTS)
+def transport(request):
+    return request.param
+
+
+@dataclass
+class Site:
+    """Two servers with different sets of models, and a gateway. Tests leave it as they found it."""
+
+    first: Triton
+    second: Triton
+    gateway: Gateway
+
+    def holder(self, model):
+        """The server whose answers about this model the gateway must match."""
+        return self.second if model in ("other", "words") else self.first
+
+    def ask_grpc(self, model, question):
+        """`question(rpc)` put through the gateway, and directly."""
+        with Rpc(self.gateway.address.grpc) as ours, Rpc(self.holder(model).address.grpc) as real:
+            return question(ours), question(real)
+
+    def ask_http(self, model, *request):
+        """The same request through the gateway, and directly."""
+        return tuple(fetch(x.address.http, *request) for x in (self.gateway, self.holder(model)))
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    both = [
+        models.affine(versions=(1, 2)),
+        models.sleeper(row_ms=4, max_batch_size=4),
+        models.accumulator(),
+    ]
+    with Lab(tmp_path_factory.mktemp("site")) as lab:
+        first = lab.triton(
+            *both,
+            models.text(),
+            models.ensemble(),
+            models.affine("picky", on_negative="error"),
+            models.affine("gone"),
+            models.broken(),
+        )
+        models.affine("never_loaded").install(first.repository)
+        first.unload("gone")
+        wait_until(
+            lambda: (
+                b"UNLOADING" not in fetch(first.address.http, "POST", "/v2/repository/index").body
+            ),
+            "the unload to finish",
+        )
+        second = lab.triton(*both, models.affine("other", versions=(3,)), models.words())
+        flags = [f"--backend=one={first.address.grpc}", f"--backend=two={second.address.grpc}"]
+        yield Site(first, second, lab.gateway(flags=flags))
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: ("last" in item.keywords) - ("first" in item.keywords))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if not report.failed:
+        return report
+    missing = call.excinfo is not None and call.excinfo.errisinstance(MissingComponentError)
+    if missing and os.environ.get("CI") != "true":
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), item.location[1] + 1, str(call.excinfo.value))
+        return report
+    gateways = list(item.funcargs["lab"].gateways) if "lab" in item.funcargs else []
+    if "site" in item.funcargs:
+        gateways.append(item.funcargs["site"].gateway)
+    for gateway in gateways:
+        report.sections.append((f"end of {gateway.folder}/stderr", gateway.log()[-3000:]))
+    return report
