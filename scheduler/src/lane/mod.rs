@@ -1,0 +1,275 @@
+//! A lane is one model on one server.
+
+mod observer;
+mod standing;
+
+pub use observer::Mark;
+use observer::Observer;
+pub use standing::Standing;
+
+use crate::{Execution, LaneSpec, LaneStatus, Policy, ServerId, ServerSpec, Statistics, Time, speed::Curve, window::Window};
+
+/// What placement reads for every candidate. The rest is boxed to keep that scan short.
+#[derive(Debug)]
+pub struct Lane {
+    pub server: ServerId,
+    pub pool: u8,
+    /// Its server is up and not set aside for a trial.
+    pub available: bool,
+    /// It would admit a request now.
+    pub open: bool,
+    pub ejected: bool,
+    pub measured: bool,
+    pub max_batch: u32,
+    pub requests: u32,
+    instances: u32,
+    /// Seconds of work in flight.
+    pub work: f64,
+    /// Size per second at full load.
+    pub rate: f64,
+    curve: Curve,
+    /// Seconds that a request spends outside the server.
+    path: f64,
+    /// Seconds that requests take beyond the forecast, as when other clients share the server.
+    bias: f64,
+    /// When the work in flight should be done, as seen by a request that is sent now.
+    drains_at: Time,
+    /// When a request was last sent here.
+    pub used_at: Time,
+    pub state: Box<LaneState>,
+}
+
+#[derive(Debug)]
+pub struct LaneState {
+    pub spec: LaneSpec,
+    /// The model was unloaded here, and the lane lasts only for its work in flight.
+    pub retired: bool,
+    pub standing: Standing,
+    pub sequences: u32,
+    /// The timer that will open the lane.
+    pub opens_at: Option<Time>,
+    fixed_window: Option<u32>,
+    rows: u64,
+    size: f64,
+    window: Window,
+    paced_until: Time,
+    observer: Observer,
+}
+
+/// What one request adds to a lane.
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    rows: u32,
+    size: f64,
+    pub work: f64,
+    /// Seconds that it should take, before bias.
+    forecast: f64,
+    pub mark: Mark,
+}
+
+impl Lane {
+    pub fn new(server: ServerId, spec: LaneSpec) -> Lane {
+        let state = LaneState {
+            spec,
+            retired: false,
+            standing: Standing::default(),
+            sequences: 0,
+            opens_at: None,
+            fixed_window: None,
+            rows: 0,
+            size: 0.0,
+            window: Window::default(),
+            paced_until: Time::default(),
+            observer: Observer::default(),
+        };
+        Lane {
+            server,
+            pool: 0,
+            available: false,
+            open: false,
+            ejected: false,
+            measured: false,
+            max_batch: 0,
+            requests: 0,
+            instances: 1,
+            work: 0.0,
+            rate: 0.0,
+            curve: Curve::default(),
+            path: 0.0,
+            bias: 0.0,
+            drains_at: Time::default(),
+            used_at: Time::default(),
+            state: Box::new(state),
+        }
+    }
+
+    pub fn configure(&mut self, server: &ServerSpec, round_trip: f64) {
+        self.pool = server.pool;
+        self.max_batch = self.state.spec.max_batch;
+        self.instances = self.state.spec.instances.max(1);
+        self.state.fixed_window = server.fixed_window;
+        self.state.observer.round_trip = round_trip;
+        self.relearn();
+    }
+
+    fn relearn(&mut self) {
+        let state = &mut *self.state;
+        let evidence = state.observer.evidence();
+        state.window = Window::new(&state.spec, &evidence);
+        self.measured = evidence.curve.is_some();
+        self.curve = evidence.curve.unwrap_or(self.curve);
+        self.path = evidence.path;
+        self.rate = state.window.rate;
+        self.bias = state.observer.bias();
+    }
+
+    /// Gives a lane that has served nothing a speed to be compared by.
+    pub fn assume(&mut self, curve: Curve) {
+        if !self.measured {
+            self.curve = curve;
+        }
+    }
+
+    pub fn fits(&self, rows: u32) -> bool {
+        self.max_batch == 0 || rows <= self.max_batch
+    }
+
+    pub fn has_idle_instance(&self) -> bool {
+        self.requests < self.instances
+    }
+
+    pub fn has_sequence_slot(&self) -> bool {
+        self.state.spec.sequences.is_none_or(|spec| self.state.sequences < spec.slots)
+    }
+
+    pub fn is_streaming(&self) -> bool {
+        self.state.spec.execution == Execution::Streaming
+    }
+
+    /// The time of a request on the idle lane, as a curve.
+    pub fn alone(&self) -> Curve {
+        Curve { fixed: self.curve.fixed + self.path, ..self.curve }
+    }
+
+    /// Seconds from now in which the server would finish a request, without the path.
+    fn busy_for(&self, now: Time, size: f64) -> f64 {
+        let own = self.curve.seconds(size);
+        if self.has_idle_instance() {
+            return own;
+        }
+        let left = self.drains_at.since(now);
+        // Work that is late is expected to take as long again.
+        let wait = left.max(-left - self.path - self.bias).max(0.0);
+        wait + own * (0.5 + 0.5 / f64::from(self.instances))
+    }
+
+    /// Seconds from now to the reply, beside `others` seconds of other models' work per GPU.
+    pub fn finish(&self, now: Time, size: f64, others: f64) -> f64 {
+        let busy = self.busy_for(now, size);
+        // Models take turns, so the others can at most double the time.
+        busy + others.clamp(0.0, busy) + self.path + self.bias
+    }
+
+    /// Seconds to add to [`Lane::finish`] for a time that is rarely exceeded.
+    pub fn uncertainty(&self) -> f64 {
+        3.0 * self.state.observer.spread()
+    }
+
+    /// Seconds of one instance that `requests` of `size` in all will take.
+    fn execution_seconds(&self, requests: u32, size: f64) -> f64 {
+        let batches = self.batches(requests.into(), size);
+        self.curve.fixed * batches + self.curve.per_unit * size
+    }
+
+    /// Each instance has a batch, and what waits behind them is merged as far as it can be.
+    fn batches(&self, requests: f64, size: f64) -> f64 {
+        let most_merged = size / self.state.window.batch_limit.max(f64::MIN_POSITIVE);
+        requests.min(most_merged.max(f64::from(self.instances) + 1.0))
+    }
+
+    /// When the lane will admit a request if nothing finishes first. `None` means never.
+    pub fn admits_at(&self, policy: Policy) -> Option<Time> {
+        let state = &*self.state;
+        let ready = state.standing.ready_at();
+        if !self.available || self.requests == 0 {
+            return self.available.then_some(ready);
+        }
+        let queue_limit = state.spec.queue_limit.map(|limit| limit.saturating_add(self.instances));
+        if self.requests >= state.standing.most_requests().min(queue_limit.unwrap_or(u32::MAX)) {
+            return None;
+        }
+        match (state.fixed_window, policy) {
+            (Some(rows), _) => (state.rows < rows.into()).then_some(ready),
+            (None, Policy::RoundRobin | Policy::LeastRequest) => Some(ready),
+            _ if self.requests < state.window.min_requests => Some(ready),
+            _ if state.size >= state.window.size => None,
+            _ => Some(state.window.pacing.map_or(ready, |p| ready.max(state.paced_until.plus(-p.burst_seconds)))),
+        }
+    }
+
+    pub fn start(&mut self, now: Time, rows: u32, size: f64, others: f64) -> Load {
+        let forecast = self.finish(now, size, others) - self.bias;
+        let before = self.execution_seconds(self.requests, self.state.size);
+        let state = &mut *self.state;
+        let mark = state.observer.start(now, (self.requests, state.size), rows, size);
+        state.rows += u64::from(rows);
+        state.size += size;
+        if let Some(pacing) = state.window.pacing {
+            state.paced_until = state.paced_until.max(now).plus(size * pacing.seconds_per_unit);
+        }
+        self.requests += 1;
+        self.used_at = now;
+        let work = self.execution_seconds(self.requests, self.state.size) - before;
+        self.work += work;
+        self.drains_at = self.drains_at.max(now).plus(work / f64::from(self.instances));
+        if !self.measured {
+            self.relearn();
+        }
+        Load { rows, size, work, forecast, mark }
+    }
+
+    /// Only a request that was `served` says anything about speed: failing fast is not being fast.
+    pub fn end(&mut self, now: Time, load: &Load, served: bool) {
+        self.state.observer.advance(now, (self.requests, self.state.size));
+        if served && !self.is_streaming() {
+            let (requests, size) = self.state.observer.company(now, &load.mark, load.size);
+            let batches = self.batches(requests, size);
+            let turns = (batches / f64::from(self.instances)).max(1.0);
+            let batch = if batches < requests { size / batches } else { load.size };
+            self.state.observer.served(now, &load.mark, self.measured.then_some(load.forecast), batch, turns);
+            self.relearn();
+        }
+        self.requests -= 1;
+        self.state.rows -= u64::from(load.rows);
+        // Sums of floats must not drift over a lane's life.
+        let left = |sum: f64| if self.requests == 0 { 0.0 } else { sum.max(0.0) };
+        (self.state.size, self.work) = (left(self.state.size - load.size), left(self.work - load.work));
+
+        // The server has been at the rest for up to a round trip.
+        let rest = self.execution_seconds(self.requests, self.state.size) / f64::from(self.instances);
+        self.drains_at = self.drains_at.clamp(now.plus(rest - self.path), now.plus(rest));
+    }
+
+    pub fn handle_statistics(&mut self, now: Time, statistics: &Statistics) {
+        if matches!(self.state.spec.execution, Execution::Serial | Execution::Batched { .. }) {
+            self.state.observer.handle_statistics(now, statistics);
+            self.relearn();
+        }
+    }
+
+    /// The time that this request was predicted to take.
+    pub fn expected(&self, load: &Load) -> f64 {
+        load.forecast.max(self.alone().seconds(load.size))
+    }
+
+    pub fn status(&self) -> LaneStatus {
+        let row_size = self.state.observer.evidence().row_size;
+        LaneStatus {
+            server: self.server,
+            in_flight: self.requests,
+            window_rows: self.state.fixed_window.map_or(self.state.window.size / row_size, f64::from),
+            rows_per_second: self.measured.then_some(self.rate / row_size),
+            ejected: self.ejected,
+        }
+    }
+}

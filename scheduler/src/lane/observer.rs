@@ -1,0 +1,151 @@
+//! Turns replies and server statistics into what is known about a lane.
+
+use crate::{Statistics, Time, average::Average, speed::Speed, window::Evidence};
+
+/// Replies stand in for statistics once none have come for this long.
+const STATISTICS_LAST: f64 = 3.0;
+/// With this many samples behind it, the shape is refitted only once in so many.
+const REFIT_EVERY: u64 = 32;
+
+#[derive(Debug, Default)]
+pub struct Observer {
+    pub round_trip: f64,
+    speed: Speed,
+    samples: u64,
+    warmth: Warmth,
+    statistics_at: Option<Time>,
+    request_size: Average,
+    request_rows: Average,
+    largest_tried: f64,
+    /// Requests and size in flight, integrated over time up to `integrated_to`.
+    integral: (f64, f64),
+    integrated_to: Time,
+    /// The count and summed latency of our own requests since the last statistics.
+    unreported: (f64, f64),
+    outside: Average,
+    error: Average,
+    spread: Average,
+}
+
+/// A model's first execution can take a hundred times as long as the next.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Warmth {
+    #[default]
+    Cold,
+    /// The first reply came at this time. Requests sent before it are replaced by any later one.
+    Since(Time),
+    Warm,
+}
+
+/// The state of the lane when a request was sent.
+#[derive(Clone, Copy, Debug)]
+pub struct Mark {
+    pub sent: Time,
+    integral: (f64, f64),
+}
+
+impl Observer {
+    pub fn advance(&mut self, now: Time, (requests, size): (u32, f64)) {
+        let seconds = now.since(self.integrated_to).max(0.0);
+        self.integral.0 += seconds * f64::from(requests);
+        self.integral.1 += seconds * size;
+        self.integrated_to = now;
+    }
+
+    pub fn start(&mut self, now: Time, in_flight: (u32, f64), rows: u32, size: f64) -> Mark {
+        self.advance(now, in_flight);
+        self.request_size.add(now, size, 1.0);
+        self.request_rows.add(now, rows.max(1).into(), 1.0);
+        Mark { sent: now, integral: self.integral }
+    }
+
+    /// The requests and size that were in the server with this one, on average, itself included.
+    pub fn company(&mut self, now: Time, mark: &Mark, own_size: f64) -> (f64, f64) {
+        let latency = now.since(mark.sent).max(1e-9);
+        let requests = (self.integral.0 - mark.integral.0) / latency;
+        let size = (self.integral.1 - mark.integral.1) / latency;
+        self.largest_tried = self.largest_tried.max(size);
+        let inside = self.seconds_inside(latency) / latency;
+        (1.0 + (requests - 1.0).max(0.0) * inside, own_size + (size - own_size).max(0.0) * inside)
+    }
+
+    fn seconds_inside(&self, latency: f64) -> f64 {
+        (latency - self.path()).max(0.05 * latency)
+    }
+
+    /// Records a reply whose request stayed in the server for `turns` batches of about `batch`.
+    pub fn served(&mut self, now: Time, mark: &Mark, forecast: Option<f64>, batch: f64, turns: f64) {
+        let latency = now.since(mark.sent);
+        self.unreported = (self.unreported.0 + 1.0, self.unreported.1 + latency);
+        let has_statistics = self.statistics_at.is_some_and(|at| now.since(at) < STATISTICS_LAST.max(4.0 * latency));
+        match self.warmth {
+            Warmth::Cold => self.warmth = Warmth::Since(now),
+            Warmth::Since(first) if mark.sent >= first => {
+                self.warmth = Warmth::Warm;
+                if !has_statistics {
+                    self.speed.restart();
+                }
+            }
+            Warmth::Since(_) => {}
+            Warmth::Warm => {
+                if let Some(forecast) = forecast {
+                    self.error.add(now, latency - forecast, 1.0);
+                    self.spread.add(now, (latency - forecast - self.bias()).max(0.0), 1.0);
+                }
+            }
+        }
+        if !has_statistics {
+            self.speed.observe(now, batch, self.seconds_inside(latency) / turns, 1.0);
+            self.samples += 1;
+            if self.samples < 8 * REFIT_EVERY || self.samples.is_multiple_of(REFIT_EVERY) {
+                self.speed.refit(now);
+            }
+        }
+    }
+
+    pub fn handle_statistics(&mut self, now: Time, statistics: &Statistics) {
+        let (count, latency) = std::mem::take(&mut self.unreported);
+        // Other clients' requests say nothing about the size of our rows, or about our path.
+        let Some(row_size) = self.row_size().filter(|_| !statistics.batches.is_empty()) else { return };
+        if self.statistics_at.replace(now).is_none() {
+            self.speed.restart();
+        }
+        for batches in &statistics.batches {
+            let executions = batches.count as f64;
+            self.speed.observe(now, batches.rows as f64 * row_size, batches.seconds / executions, executions);
+        }
+        self.speed.refit(now);
+        if count > 0.0 && statistics.requests > 0 {
+            self.outside.add(now, latency / count - statistics.request_seconds / statistics.requests as f64, count);
+        }
+    }
+
+    fn row_size(&self) -> Option<f64> {
+        Some(self.request_size.get()? / self.request_rows.get()?)
+    }
+
+    /// A probe's round trip leaves out the transfer of tensors, which statistics reveal.
+    fn path(&self) -> f64 {
+        self.outside.or(0.0).max(self.round_trip)
+    }
+
+    pub fn bias(&self) -> f64 {
+        self.error.or(0.0).max(0.0)
+    }
+
+    /// By how much replies are later than predicted, on average.
+    pub fn spread(&self) -> f64 {
+        self.spread.or(0.0)
+    }
+
+    pub fn evidence(&self) -> Evidence {
+        Evidence {
+            curve: self.speed.curve(),
+            shape_known: self.speed.overhead().is_some(),
+            request_size: self.request_size.or(1.0),
+            row_size: self.row_size().unwrap_or(1.0),
+            largest_tried: self.largest_tried,
+            path: self.path(),
+        }
+    }
+}

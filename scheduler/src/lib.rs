@@ -1,0 +1,19 @@
+//! Every decision of the gateway: which request runs where and when, and what follows a failure.
+//!
+//! There is no I/O, clock or async runtime here, so a simulation runs the very code that serves.
+//! Start at [`Scheduler`]. Not a stable API.
+
+mod average;
+mod lane;
+mod model;
+mod placement;
+mod queue;
+mod scheduler;
+mod speed;
+mod time;
+mod types;
+mod window;
+
+pub use scheduler::Scheduler;
+pub use time::Time;
+pub use types::*;

@@ -1,0 +1,125 @@
+use slotmap::SecondaryMap;
+
+use crate::{
+    Pools, ServerId, Time,
+    lane::Lane,
+    queue::{Class, Queue},
+    speed::Curve,
+};
+
+/// The slowest reply counts half after this many seconds.
+const SLOWEST_HALF_LIFE: f64 = 60.0;
+
+/// One version of one model: its lanes, and the requests that wait for them.
+#[derive(Debug, Default)]
+pub struct Model {
+    pub lanes: Vec<Lane>,
+    index: SecondaryMap<ServerId, usize>,
+    pub open_lanes: usize,
+    pub queues: Vec<Queue>,
+    /// The lanes' different batch limits, in order.
+    batch_limits: Vec<u32>,
+    /// A lower bound on any request's time. Zero while a lane is unmeasured.
+    pub fastest: Curve,
+    slowest: (Time, f64),
+    /// Dispatches so far, which is round-robin's position.
+    pub turn: usize,
+    /// The turn on which a neglected lane was last given a request.
+    pub sampled_on: usize,
+    /// The timer that will look at the queues again.
+    pub wakes_at: Option<Time>,
+    /// Removed by the caller, and kept only for its work in flight.
+    pub retired: bool,
+}
+
+impl Model {
+    pub fn position(&self, server: ServerId) -> Option<usize> {
+        self.index.get(server).copied()
+    }
+
+    pub fn lane_mut(&mut self, server: ServerId) -> Option<&mut Lane> {
+        self.lanes.get_mut(*self.index.get(server)?)
+    }
+
+    pub fn add_lane(&mut self, lane: Lane) {
+        self.index.insert(lane.server, self.lanes.len());
+        self.lanes.push(lane);
+    }
+
+    pub fn remove_lane(&mut self, server: ServerId) {
+        if let Some(position) = self.index.remove(server) {
+            self.open_lanes -= usize::from(self.lanes.swap_remove(position).open);
+            if let Some(moved) = self.lanes.get(position) {
+                self.index.insert(moved.server, position);
+            }
+        }
+    }
+
+    fn serving(&self) -> impl Iterator<Item = &Lane> {
+        self.lanes.iter().filter(|lane| !lane.state.retired)
+    }
+
+    pub fn is_served_in(&self, pools: Pools) -> bool {
+        self.serving().any(|lane| pools.contains(lane.pool))
+    }
+
+    pub fn update_batch_limits(&mut self) {
+        self.batch_limits = self.serving().map(batch_limit).collect();
+        self.batch_limits.sort_unstable();
+        self.batch_limits.dedup();
+    }
+
+    pub fn smallest_limit_for(&self, rows: u32) -> u32 {
+        self.batch_limits.iter().copied().find(|&limit| rows <= limit).unwrap_or(u32::MAX)
+    }
+
+    /// A request that fits nowhere goes to the largest lane, which refuses it in Triton's words.
+    pub fn rows_to_fit(&self, rows: u32, pools: Pools) -> u32 {
+        if self.batch_limits.first().is_none_or(|&smallest| rows <= smallest) {
+            return rows;
+        }
+        let largest = self.serving().filter(|lane| pools.contains(lane.pool)).map(batch_limit).max();
+        rows.min(largest.unwrap_or(rows))
+    }
+
+    pub fn queue_mut(&mut self, class: Class) -> &mut Queue {
+        let position = self.queues.iter().position(|queue| queue.class == class).unwrap_or_else(|| {
+            self.queues.push(Queue::new(class));
+            self.queues.len() - 1
+        });
+        &mut self.queues[position]
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.queues.iter().map(Queue::len).sum()
+    }
+
+    /// Brings `fastest` up to date, and has unmeasured lanes assume it so that they get tried.
+    pub fn compare_lanes(&mut self) {
+        let available = || self.lanes.iter().filter(|lane| lane.available);
+        let best = available()
+            .filter(|lane| lane.measured)
+            .map(Lane::alone)
+            .reduce(|a, b| Curve { fixed: a.fixed.min(b.fixed), per_unit: a.per_unit.min(b.per_unit) });
+        self.fastest = best.filter(|_| available().all(|lane| lane.measured)).unwrap_or_default();
+        if let Some(best) = best {
+            self.lanes.iter_mut().for_each(|lane| lane.assume(best));
+        }
+    }
+
+    pub fn record_latency(&mut self, now: Time, seconds: f64) {
+        if seconds > self.slowest(now) {
+            self.slowest = (now, seconds);
+        }
+    }
+
+    /// The slowest recent reply. 0 if there has been none.
+    pub fn slowest(&self, now: Time) -> f64 {
+        let (at, seconds) = self.slowest;
+        seconds / (1.0 + now.since(at) / SLOWEST_HALF_LIFE)
+    }
+}
+
+fn batch_limit(lane: &Lane) -> u32 {
+    if lane.max_batch == 0 { u32::MAX } else { lane.max_batch }
+}

@@ -1,0 +1,279 @@
+//! Chooses the next request of a queue, and its lane. It changes nothing.
+
+use slotmap::SlotMap;
+
+use crate::{
+    Policy, RequestId, ServerId, Time, Wait,
+    lane::Lane,
+    model::Model,
+    queue::{Entry, Queue},
+    scheduler::{Server, Tracked},
+};
+
+/// How far into the line a lane looks for a request that suits it.
+const LOOKAHEAD: usize = 8;
+/// A lane that has had no work for this many seconds gets a request, in case it has sped up.
+const NEGLECT: f64 = 2.0;
+/// At most one request in this many is such a sample.
+const SAMPLE_EVERY: usize = 16;
+
+pub enum Choice {
+    Send { entry: Entry, lane: usize, migrated: bool, sample: bool },
+    /// The first request is not expected to meet its deadline on any lane.
+    Late(Entry),
+    Wait { why: Wait, until: Option<Time> },
+}
+
+pub struct Placement<'a> {
+    pub now: Time,
+    pub policy: Policy,
+    pub model: &'a Model,
+    pub queue: &'a Queue,
+    pub servers: &'a SlotMap<ServerId, Server>,
+    pub requests: &'a SlotMap<RequestId, Tracked>,
+}
+
+/// A lane and its cost: seconds to the reply, under the default policy.
+#[derive(Clone, Copy)]
+struct Offer {
+    lane: usize,
+    cost: f64,
+}
+
+/// The best lanes among some, for one request.
+#[derive(Clone, Copy, Default)]
+struct Offers {
+    open: Option<Offer>,
+    /// Open or not.
+    any: Option<Offer>,
+    /// A lane that needs a request to show how it is doing.
+    sample: Option<usize>,
+    /// Size per second of all of them together.
+    rate: f64,
+}
+
+impl Offers {
+    fn add(&mut self, offer: Offer, lane: &Lane, open: bool) {
+        let improves = |best: Option<Offer>| best.is_none_or(|best| offer.cost < best.cost);
+        if improves(self.any) {
+            self.any = Some(offer);
+        }
+        if open && improves(self.open) {
+            self.open = Some(offer);
+        }
+        self.rate += lane.rate;
+    }
+}
+
+/// Lanes by how willingly a request goes there.
+#[derive(Default)]
+struct Survey {
+    preferred: Offers,
+    others: Offers,
+    /// Ejected, or already tried by this request.
+    doubtful: Offers,
+}
+
+impl Placement<'_> {
+    pub fn choose(&self) -> Choice {
+        let mut first_wait = None;
+        for (position, (since, entry)) in self.queue.line().take(LOOKAHEAD).enumerate() {
+            match self.choose_from(position, since, entry) {
+                // Only what is particular to a request is a reason to look behind it.
+                wait @ Choice::Wait { .. } if !self.requests[entry.id].tried.is_empty() => {
+                    first_wait.get_or_insert(wait);
+                }
+                Choice::Wait { why, until } => {
+                    first_wait.get_or_insert(Choice::Wait { why, until });
+                    break;
+                }
+                choice => return choice,
+            }
+        }
+        self.choose_late().or(first_wait).unwrap_or(Choice::Wait { why: Wait::Deadline, until: None })
+    }
+
+    fn choose_from(&self, position: usize, since: Time, entry: Entry) -> Choice {
+        let survey = self.survey(entry);
+        let wait = |why| Choice::Wait { why, until: None };
+        let send = |lane, migrated| Choice::Send { entry, lane, migrated, sample: false };
+        let (offers, migrated) = match (survey.preferred.any, survey.others.any, survey.doubtful.any) {
+            (Some(_), ..) => (survey.preferred, false),
+            (None, Some(_), _) => (survey.others, true),
+            (None, None, Some(_)) => (survey.doubtful, false),
+            (None, None, None) => return wait(Wait::NoServer),
+        };
+        if let Some(lane) = offers.sample {
+            return Choice::Send { entry, lane, migrated, sample: true };
+        }
+        let (Some(open), Some(best)) = (offers.open, offers.any) else {
+            return match survey.others.any {
+                Some(_) if !migrated => self.migrate(since, entry, &survey),
+                _ if self.queue.class.starts_sequence => wait(Wait::SequenceSlot),
+                _ => wait(Wait::FullWindows),
+            };
+        };
+        if self.policy != Policy::EarliestFinish || self.queue.class.starts_sequence {
+            return send(open.lane, migrated);
+        }
+        let idle = self.model.lanes[open.lane].has_idle_instance();
+        let alone = self.queue.len() == 1;
+        if !self.meets_deadline(entry, best.lane) && !(idle && alone && open.cost <= best.cost) {
+            return Choice::Late(entry);
+        }
+        if open.cost <= best.cost {
+            return send(open.lane, migrated);
+        }
+        match self.first_to_gain(position, open.lane, best.lane, offers.rate) {
+            Some(entry) => Choice::Send { entry, lane: open.lane, migrated, sample: false },
+            None => wait(Wait::FasterServer),
+        }
+    }
+
+    /// The first request that would finish sooner on `slow` than by waiting its turn for `fast`.
+    fn first_to_gain(&self, position: usize, slow: usize, fast: usize, rate: f64) -> Option<Entry> {
+        let (lane, affinity) = (&self.model.lanes[slow], self.queue.class.affinity);
+        let gains = |entry: Entry, size_ahead: f64| {
+            let tracked = &self.requests[entry.id];
+            let turn_comes_in = size_ahead / rate.max(f64::MIN_POSITIVE);
+            self.finish(slow, entry) <= self.finish(fast, entry) + turn_comes_in
+                && lane.fits(self.model.rows_to_fit(tracked.request.rows, affinity.allowed))
+                && !tracked.tried.contains(&lane.server)
+                && self.meets_deadline(entry, slow)
+        };
+        let line = self.queue.line().map(|(_, entry)| entry);
+        let (first, last) = (line.clone().nth(position)?, line.clone().next_back()?);
+        // Where the line is much longer than the slow lane takes, keeping the order costs little.
+        if gains(first, self.queue.size() / 4.0 - first.size) {
+            return Some(first);
+        }
+        let mut ahead = 0.0;
+        let near = line.skip(position).take(LOOKAHEAD).find(|&entry| {
+            ahead += entry.size;
+            gains(entry, ahead - entry.size)
+        });
+        near.or_else(|| gains(last, self.queue.size() - last.size).then_some(last))
+    }
+
+    /// Every preferred lane is full, and there are others.
+    fn migrate(&self, since: Time, entry: Entry, survey: &Survey) -> Choice {
+        let due = since + self.queue.class.affinity.migrate_after;
+        let (Some(away), Some(home)) = (survey.others.open, survey.preferred.any) else {
+            return Choice::Wait { why: Wait::PreferredPool, until: (due > self.now).then_some(due) };
+        };
+        if due > self.now {
+            return Choice::Wait { why: Wait::PreferredPool, until: Some(due) };
+        }
+        let entry = match self.policy == Policy::EarliestFinish && !self.queue.class.starts_sequence {
+            true => self.first_to_gain(0, away.lane, home.lane, survey.preferred.rate),
+            false => Some(entry),
+        };
+        match entry {
+            Some(entry) => Choice::Send { entry, lane: away.lane, migrated: true, sample: false },
+            None => Choice::Wait { why: Wait::PreferredPool, until: None },
+        }
+    }
+
+    /// Late requests get what nobody else can use, since the prediction may be wrong.
+    fn choose_late(&self) -> Option<Choice> {
+        let entry = self.queue.newest_late()?;
+        let survey = self.survey(entry);
+        let (offer, migrated) = match survey.preferred.open {
+            Some(offer) => (offer, false),
+            None => (survey.others.open?, true),
+        };
+        (self.model.lanes[offer.lane].has_idle_instance() || self.meets_deadline(entry, offer.lane))
+            .then_some(Choice::Send { entry, lane: offer.lane, migrated, sample: false })
+    }
+
+    fn finish(&self, lane: usize, entry: Entry) -> f64 {
+        let lane = &self.model.lanes[lane];
+        lane.finish(self.now, entry.size, self.servers[lane.server].work_beside(lane))
+    }
+
+    fn meets_deadline(&self, entry: Entry, lane: usize) -> bool {
+        self.requests[entry.id].request.finish_by.is_none_or(|deadline| {
+            self.finish(lane, entry) + self.model.lanes[lane].uncertainty() <= deadline.since(self.now)
+        })
+    }
+
+    fn survey(&self, entry: Entry) -> Survey {
+        let tracked = &self.requests[entry.id];
+        let class = self.queue.class;
+        let rows = self.model.rows_to_fit(tracked.request.rows, class.affinity.allowed);
+        let may_sample = self.policy == Policy::EarliestFinish
+            && !class.starts_sequence
+            && self.model.turn - self.model.sampled_on >= SAMPLE_EVERY;
+        let neglected_before = self.now.plus(-NEGLECT);
+
+        let mut survey = Survey::default();
+        let mut has_home = false;
+        for (index, lane) in self.model.lanes.iter().enumerate() {
+            if !lane.available || !class.affinity.allowed.contains(lane.pool) || !lane.fits(rows) {
+                continue;
+            }
+            let tried = tracked.tried.contains(&lane.server);
+            if tried && tracked.runs_on(lane.server) {
+                continue;
+            }
+            let preferred = class.affinity.preferred.contains(lane.pool);
+            let offer = Offer { lane: index, cost: self.cost(index, lane, entry) };
+            let open = lane.open && (!class.starts_sequence || lane.has_sequence_slot());
+            let idle = open && lane.requests == 0 && !tried;
+            let peers = if preferred { &mut survey.preferred } else { &mut survey.others };
+            if lane.ejected || tried {
+                if idle && self.may_try_ejected(lane, tracked) {
+                    peers.sample = Some(index);
+                }
+                survey.doubtful.add(offer, lane, open);
+                continue;
+            }
+            has_home |= preferred;
+            peers.add(offer, lane, open);
+            if idle && may_sample && lane.used_at < neglected_before && self.meets_deadline(entry, index) {
+                peers.sample = Some(index);
+            }
+        }
+        if has_home && survey.others.open.is_some() {
+            survey.others.open = self.best_starving(entry, rows);
+        }
+        survey
+    }
+
+    /// The best open lane, outside the preferred pools, whose server has a GPU to spare.
+    fn best_starving(&self, entry: Entry, rows: u32) -> Option<Offer> {
+        let (class, tried) = (self.queue.class, &self.requests[entry.id].tried);
+        let lanes = self.model.lanes.iter().enumerate().filter(|(_, lane)| {
+            lane.open
+                && !lane.ejected
+                && lane.fits(rows)
+                && class.affinity.allowed.contains(lane.pool)
+                && !class.affinity.preferred.contains(lane.pool)
+                && (!class.starts_sequence || lane.has_sequence_slot())
+                && !tried.contains(&lane.server)
+                && self.servers[lane.server].is_starving()
+        });
+        let offers = lanes.map(|(index, lane)| Offer { lane: index, cost: self.cost(index, lane, entry) });
+        offers.min_by(|a, b| a.cost.total_cmp(&b.cost))
+    }
+
+    /// A trial may hang or fail, so its request must be able to afford another try.
+    fn may_try_ejected(&self, lane: &Lane, tracked: &Tracked) -> bool {
+        lane.state.standing.is_due_for_trial(self.now) && tracked.can_afford_a_hang(self.now)
+    }
+
+    fn cost(&self, index: usize, lane: &Lane, entry: Entry) -> f64 {
+        let count = self.model.lanes.len();
+        let turn = || ((index + count - self.model.turn % count) % count) as f64;
+        match self.policy {
+            _ if self.queue.class.starts_sequence => {
+                let slots = lane.state.spec.sequences.map_or(1, |spec| spec.slots.max(1));
+                f64::from(lane.state.sequences + 1) / f64::from(slots)
+            }
+            Policy::RoundRobin => turn(),
+            Policy::LeastRequest => f64::from(lane.requests) + turn() / count as f64,
+            // The last term spreads requests while nothing has been measured.
+            Policy::EarliestFinish => self.finish(index, entry) + 1e-9 * f64::from(lane.requests),
+        }
+    }
+}

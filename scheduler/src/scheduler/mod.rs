@@ -1,0 +1,240 @@
+mod dispatch;
+mod outcome;
+mod quarantine;
+mod sequence;
+#[cfg(test)]
+mod tests;
+mod topology;
+mod watchdog;
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+
+use slotmap::SlotMap;
+
+use crate::{
+    Event, Health, LaneStatus, ModelId, PermitId, Refusal, Request, RequestId, ServerId, ServerSpec, Settings, Time,
+    Wait,
+    lane::{Lane, Load},
+    model::Model,
+    queue::{Class, Rank},
+};
+
+/// The central queue, and everything known about the servers behind it.
+///
+/// Inputs are named `handle_*` or `set_*`, and take the time, which must not go back. After
+/// each, call [`poll_event`](Self::poll_event) until it is empty, and arrange for
+/// [`handle_timeout`](Self::handle_timeout) at [`poll_timeout`](Self::poll_timeout).
+///
+/// A request ends exactly once: by a [`Verdict::Deliver`](crate::Verdict::Deliver), an
+/// [`Event::Refuse`] or [`handle_cancel`](Self::handle_cancel). Every dispatched permit must be
+/// passed to [`handle_finish`](Self::handle_finish), also after its request has ended.
+#[derive(Debug, Default)]
+pub struct Scheduler {
+    settings: Settings,
+    servers: SlotMap<ServerId, Server>,
+    models: SlotMap<ModelId, Model>,
+    requests: SlotMap<RequestId, Tracked>,
+    permits: SlotMap<PermitId, Permit>,
+    sequences: HashMap<sequence::Key, sequence::Sequence>,
+    trials: Vec<quarantine::Trial>,
+    /// Models with work that a starving server of another pool could take.
+    spilling: BTreeSet<ModelId>,
+    timers: BTreeSet<(Time, Timer)>,
+    next_sweep: Time,
+    arrivals: u64,
+    events: VecDeque<Event>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Expire(RequestId),
+    Open(ModelId, ServerId),
+    Wake(ModelId),
+}
+
+#[derive(Debug)]
+pub(crate) struct Server {
+    spec: ServerSpec,
+    health: Health,
+    round_trip: f64,
+    /// Seconds of work in flight, over all models.
+    work: f64,
+    requests: u32,
+    /// Those of `requests` that migrated here.
+    guests: u32,
+    hosts_trial: bool,
+    /// Removed by the caller, and kept only for its work in flight.
+    retired: bool,
+}
+
+impl Server {
+    /// Seconds per GPU of the work of other models.
+    pub fn work_beside(&self, lane: &Lane) -> f64 {
+        (self.work - lane.work) / f64::from(self.spec.gpus.max(1))
+    }
+
+    pub fn is_starving(&self) -> bool {
+        self.requests - self.guests < self.spec.gpus.max(1)
+    }
+}
+
+/// A request, from its arrival until it has ended and its last attempt is finished.
+#[derive(Debug)]
+pub(crate) struct Tracked {
+    pub request: Request,
+    arrived: Time,
+    rank: Rank,
+    state: State,
+    attempts: Vec<(PermitId, ServerId)>,
+    /// Servers to avoid, each listed once.
+    pub tried: Vec<ServerId>,
+    history: outcome::History,
+    waited_for: Option<Wait>,
+    expires: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    /// In a queue, perhaps beside an attempt that seems stuck.
+    Queued(Class),
+    /// Behind an earlier step of its sequence, or awaiting trial.
+    Held,
+    Running,
+    Ended,
+}
+
+impl Tracked {
+    pub fn runs_on(&self, server: ServerId) -> bool {
+        self.attempts.iter().any(|&(_, on)| on == server)
+    }
+
+    pub fn can_afford_a_hang(&self, now: Time) -> bool {
+        self.request.repeatable
+            && self.tried.is_empty()
+            && self.request.finish_by.is_none_or(|deadline| deadline.since(now) > 2.0 * watchdog::MIN_OVERDUE)
+    }
+}
+
+#[derive(Debug)]
+struct Permit {
+    request: RequestId,
+    model: ModelId,
+    server: ServerId,
+    load: Load,
+    migrated: bool,
+    on_trial: bool,
+    /// Found overdue, or on a silent server. Its time says nothing about speed.
+    stuck: bool,
+    /// Its reply has begun to reach the client.
+    answering: bool,
+    aborted: bool,
+}
+
+impl Scheduler {
+    pub fn new(settings: Settings) -> Scheduler {
+        Scheduler { settings, ..Scheduler::default() }
+    }
+
+    pub fn handle_request(&mut self, now: Time, mut request: Request) -> RequestId {
+        self.arrivals += 1;
+        // Sizes come from the network, and are summed and divided by.
+        request.size = if request.size >= 1.0 { request.size.min(1e12) } else { 1.0 };
+        request.repeatable &= request.step.is_none();
+        let (model, is_step) = (request.model, request.step.is_some());
+        let id = self.requests.insert(Tracked {
+            rank: (request.caller, request.priority, self.arrivals),
+            request,
+            arrived: now,
+            state: State::Held,
+            attempts: Vec::new(),
+            tried: Vec::new(),
+            history: outcome::History::default(),
+            waited_for: None,
+            expires: None,
+        });
+        if is_step {
+            self.join_sequence(now, id);
+        } else {
+            self.enqueue(now, id);
+        }
+        self.pump(now, model);
+        self.note_waiting(id, Wait::FullWindows);
+        id
+    }
+
+    /// The client has gone. Attempts that are out run on, as the GPU does.
+    pub fn handle_cancel(&mut self, now: Time, id: RequestId) {
+        if let Some(model) = self.end(now, id) {
+            self.pump(now, model);
+        }
+    }
+
+    pub fn handle_timeout(&mut self, now: Time) {
+        self.fire_timers(now);
+        if now >= self.next_sweep {
+            self.next_sweep = now + watchdog::SWEEP_INTERVAL;
+            self.sweep(now);
+        }
+    }
+
+    pub fn poll_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    pub fn poll_timeout(&self) -> Option<Time> {
+        let sweep = (!self.requests.is_empty() || !self.sequences.is_empty()).then_some(self.next_sweep);
+        self.timers.first().map(|&(at, _)| at).into_iter().chain(sweep).min()
+    }
+
+    pub fn waiting(&self, model: ModelId) -> usize {
+        self.models.get(model).map_or(0, Model::waiting)
+    }
+
+    pub fn lanes(&self, model: ModelId) -> impl Iterator<Item = LaneStatus> {
+        let lanes = self.models.get(model).into_iter().flat_map(|model| &model.lanes);
+        lanes.filter(|lane| !lane.state.retired).map(Lane::status)
+    }
+
+    /// Whether the server has work in flight, or open sequences.
+    pub fn is_busy(&self, server: ServerId) -> bool {
+        self.servers.get(server).is_some_and(|server| server.requests > 0)
+            || self.sequences.values().any(|sequence| sequence.is_on(server))
+    }
+
+    /// No request is known and no capacity is held.
+    pub fn is_idle(&self) -> bool {
+        self.requests.is_empty()
+            && self.permits.is_empty()
+            && self.servers.values().all(|server| server.requests == 0 && !server.hosts_trial)
+            && self.models.values().all(|model| model.waiting() == 0 && model.lanes.iter().all(|l| l.requests == 0))
+    }
+
+    fn refuse(&mut self, now: Time, id: RequestId, why: Refusal) {
+        if self.end(now, id).is_some() {
+            self.events.push_back(Event::Refuse { request: id, why });
+        }
+    }
+
+    /// Ends a request, and returns its model unless it had ended before.
+    fn end(&mut self, now: Time, id: RequestId) -> Option<ModelId> {
+        let model = self.requests.get(id).filter(|tracked| tracked.state != State::Ended)?.request.model;
+        self.leave_queue(id, State::Ended);
+        self.forget_if_done(now, id);
+        Some(model)
+    }
+
+    fn forget_if_done(&mut self, now: Time, id: RequestId) {
+        if self.requests.get(id).is_some_and(|tracked| tracked.state == State::Ended && tracked.attempts.is_empty())
+            && let Some(Tracked { request: Request { model, step: Some(step), .. }, .. }) = self.requests.remove(id)
+        {
+            self.leave_sequence(now, (model, step.key), id);
+        }
+    }
+
+    fn abort(&mut self, id: PermitId) {
+        if let Some(permit) = self.permits.get_mut(id).filter(|permit| !permit.aborted) {
+            permit.aborted = true;
+            self.events.push_back(Event::Abort { request: permit.request, permit: id });
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! A sequence's state lives on one server. Its start waits in the queue for a free slot; each
+//! later step goes to that server as soon as the one before it has finished.
+
+use std::collections::VecDeque;
+
+use super::{Permit, Scheduler, State};
+use crate::{Health, ModelId, Outcome, Refusal, RequestId, ServerId, Time, Verdict, Wait};
+
+pub type Key = (ModelId, Box<[u8]>);
+
+/// Seconds by which a pin outlasts the server's idle limit, so that it never ends first.
+const IDLE_MARGIN: f64 = 0.5;
+/// Seconds for which the next step of a lost sequence is told so, if the idle limit is shorter.
+const REMEMBER_LOSS: f64 = 60.0;
+
+#[derive(Debug, Default)]
+pub struct Sequence {
+    home: Home,
+    /// The step that is queued or running.
+    current: Option<RequestId>,
+    later: VecDeque<RequestId>,
+    idle_since: Time,
+    idle_limit: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Home {
+    #[default]
+    None,
+    /// `started` is false until the server has accepted the first step.
+    On { server: ServerId, started: bool },
+    Lost,
+}
+
+impl Sequence {
+    fn server(&self) -> Option<ServerId> {
+        if let Home::On { server, .. } = self.home { Some(server) } else { None }
+    }
+
+    pub fn is_on(&self, server: ServerId) -> bool {
+        self.server() == Some(server)
+    }
+}
+
+impl Scheduler {
+    fn key_of(&self, id: RequestId) -> Option<Key> {
+        let request = &self.requests[id].request;
+        Some((request.model, request.step.as_ref()?.key.clone()))
+    }
+
+    pub(super) fn join_sequence(&mut self, now: Time, id: RequestId) {
+        let Some(key) = self.key_of(id) else { return };
+        let sequence = self.sequences.entry(key.clone()).or_default();
+        if sequence.current.is_some() {
+            sequence.later.push_back(id);
+            self.note_waiting(id, Wait::PreviousStep);
+        } else {
+            sequence.current = Some(id);
+            self.run_step(now, &key, id);
+        }
+    }
+
+    fn run_step(&mut self, now: Time, key: &Key, id: RequestId) {
+        let starts = self.requests[id].request.step.as_ref().is_some_and(|step| step.start);
+        match self.sequences[key].home {
+            // A new start replaces the old sequence, and so frees its slot on the server.
+            Home::On { server, .. } if !starts || self.servers[server].health == Health::Up => {
+                self.dispatch(now, id, server, false, false);
+            }
+            Home::Lost if !starts => self.refuse(now, id, Refusal::SequenceLost),
+            // A step without a start goes anywhere, and gets the server's own error.
+            _ => {
+                self.set_home(key, Home::None);
+                self.enqueue(now, id);
+            }
+        }
+    }
+
+    /// Called on every dispatch.
+    pub(super) fn pin_sequence(&mut self, id: RequestId, server: ServerId) {
+        if self.requests[id].request.step.as_ref().is_some_and(|step| step.start)
+            && let Some(key) = self.key_of(id).filter(|key| !self.sequences[key].is_on(server))
+        {
+            self.set_home(&key, Home::On { server, started: false });
+        }
+    }
+
+    fn set_home(&mut self, key: &Key, home: Home) {
+        let Some(sequence) = self.sequences.get_mut(key) else { return };
+        let from = sequence.server();
+        sequence.home = home;
+        let Some(model) = self.models.get_mut(key.0) else { return };
+        if let Some(lane) = from.and_then(|server| model.lane_mut(server)) {
+            lane.state.sequences = lane.state.sequences.saturating_sub(1);
+        }
+        if let Some(lane) = sequence.server().and_then(|server| model.lane_mut(server)) {
+            lane.state.sequences += 1;
+            sequence.idle_limit = lane.state.spec.sequences.map_or(REMEMBER_LOSS, |spec| spec.idle_limit.as_secs_f64());
+        }
+    }
+
+    pub(super) fn judge_step(&mut self, now: Time, permit: &Permit, outcome: Outcome) -> Verdict {
+        let id = permit.request;
+        let Some(key) = self.key_of(id) else { return Verdict::Deliver };
+        let ends = self.requests[id].request.step.as_ref().is_some_and(|step| step.end);
+        let home = self.sequences[&key].home;
+        let started = matches!(home, Home::On { started: true, .. } | Home::Lost);
+        match outcome {
+            Outcome::Served | Outcome::Failed if ends => self.set_home(&key, Home::None),
+            Outcome::Served | Outcome::Failed | Outcome::Expired => {
+                if let Home::On { server, .. } = home {
+                    self.set_home(&key, Home::On { server, started: true });
+                }
+            }
+            // Nothing ran and no state exists, so another server will do.
+            Outcome::Invalid | Outcome::Full | Outcome::Declined | Outcome::Unreachable if !started => {
+                self.set_home(&key, Home::None);
+                return self.judge(now, permit, outcome);
+            }
+            Outcome::Invalid | Outcome::Full => {}
+            Outcome::Declined | Outcome::Unreachable | Outcome::Broken | Outcome::Crashed | Outcome::WorkerCrashed | Outcome::Dropped => {
+                self.set_home(&key, Home::Lost);
+                self.refuse(now, id, Refusal::SequenceLost);
+                return Verdict::Discard;
+            }
+        }
+        Verdict::Deliver
+    }
+
+    /// A step has ended, and nothing of it is left on a server.
+    pub(super) fn leave_sequence(&mut self, now: Time, key: Key, id: RequestId) {
+        let Some(sequence) = self.sequences.get_mut(&key) else { return };
+        if sequence.current != Some(id) {
+            return sequence.later.retain(|&step| step != id);
+        }
+        sequence.idle_since = now;
+        // While there is no current step, a refusal cannot come back here to start the next.
+        sequence.current = None;
+        while let Some(sequence) = self.sequences.get_mut(&key) {
+            let Some(next) = sequence.later.pop_front() else {
+                if sequence.home == Home::None {
+                    self.sequences.remove(&key);
+                }
+                return;
+            };
+            self.run_step(now, &key, next);
+            if self.requests.get(next).is_some_and(|tracked| tracked.state != State::Ended) {
+                self.sequences.entry(key).or_default().current = Some(next);
+                return;
+            }
+        }
+    }
+
+    pub(super) fn lose_sequences(&mut self, now: Time, is_lost: impl Fn(ModelId, ServerId) -> bool) {
+        let lost = self.sequences.iter().filter(|((model, _), sequence)| {
+            matches!(sequence.home, Home::On { server, started } if is_lost(*model, server)
+                && (started || sequence.current.is_none()))
+        });
+        for key in lost.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+            self.set_home(&key, Home::Lost);
+            self.sequences.entry(key).or_default().idle_since = now;
+        }
+    }
+
+    pub(super) fn expire_sequences(&mut self, now: Time) {
+        let expired = self.sequences.iter().filter(|(_, sequence)| {
+            let floor = if sequence.home == Home::Lost { REMEMBER_LOSS } else { 0.0 };
+            sequence.current.is_none() && now.since(sequence.idle_since) > sequence.idle_limit.max(floor) + IDLE_MARGIN
+        });
+        for key in expired.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+            self.set_home(&key, Home::None);
+            self.sequences.remove(&key);
+        }
+    }
+}

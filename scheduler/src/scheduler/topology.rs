@@ -1,0 +1,150 @@
+//! Which servers there are, and what they hold.
+
+use std::time::Duration;
+
+use super::{Scheduler, Server};
+use crate::{Health, LaneSpec, ModelId, Refusal, ServerId, ServerSpec, Settings, Statistics, Time, lane::Lane, model::Model};
+
+impl Scheduler {
+    pub fn set_settings(&mut self, now: Time, settings: Settings) {
+        self.settings = settings;
+        for server in self.servers.keys().collect::<Vec<_>>() {
+            self.refresh_server(now, server);
+        }
+    }
+
+    /// A new server is down until [`Scheduler::handle_health`] says otherwise.
+    pub fn add_server(&mut self, spec: ServerSpec) -> ServerId {
+        self.servers.insert(Server {
+            spec,
+            health: Health::Down,
+            round_trip: 0.0,
+            work: 0.0,
+            requests: 0,
+            guests: 0,
+            hosts_trial: false,
+            retired: false,
+        })
+    }
+
+    pub fn set_server(&mut self, now: Time, id: ServerId, spec: ServerSpec) {
+        if let Some(server) = self.servers.get_mut(id).filter(|server| server.spec != spec) {
+            server.spec = spec;
+            self.refresh_server(now, id);
+            self.models.keys().collect::<Vec<_>>().into_iter().for_each(|model| self.refuse_unserved(now, model));
+        }
+    }
+
+    /// Work in flight may still finish.
+    pub fn remove_server(&mut self, now: Time, id: ServerId) {
+        for model in self.models.keys().collect::<Vec<_>>() {
+            self.set_lane(now, id, model, None);
+        }
+        self.handle_health(now, id, Health::Down);
+        if let Some(server) = self.servers.get_mut(id) {
+            server.retired = true;
+        }
+        self.forget_retired();
+    }
+
+    pub fn handle_health(&mut self, now: Time, id: ServerId, health: Health) {
+        let Some(server) = self.servers.get_mut(id).filter(|server| server.health != health) else { return };
+        server.health = health;
+        if matches!(health, Health::Down | Health::Silent) {
+            self.lose_sequences(now, |_, server| server == id);
+        }
+        self.refresh_server(now, id);
+        if health == Health::Silent {
+            self.sweep(now);
+        }
+        self.run_trials(now);
+    }
+
+    /// The least time that an empty call has taken of late.
+    pub fn handle_round_trip(&mut self, now: Time, id: ServerId, round_trip: Duration) {
+        let seconds = round_trip.as_secs_f64();
+        if let Some(server) = self.servers.get_mut(id).filter(|server| server.round_trip != seconds) {
+            server.round_trip = seconds;
+            self.refresh_server(now, id);
+        }
+    }
+
+    pub fn handle_statistics(&mut self, now: Time, server: ServerId, model: ModelId, statistics: &Statistics) {
+        if let Some(lane) = self.models.get_mut(model).and_then(|model| model.lane_mut(server)) {
+            lane.handle_statistics(now, statistics);
+            self.refresh_lane(now, model, server);
+            self.pump(now, model);
+        }
+    }
+
+    pub fn add_model(&mut self) -> ModelId {
+        self.models.insert(Model::default())
+    }
+
+    pub fn remove_model(&mut self, now: Time, id: ModelId) {
+        let Some(model) = self.models.get_mut(id) else { return };
+        model.retired = true;
+        for server in model.lanes.iter().map(|lane| lane.server).collect::<Vec<_>>() {
+            self.set_lane(now, server, id, None);
+        }
+        self.forget_retired();
+    }
+
+    /// Says how a server runs a model, or that it no longer does. Requests wait for a model
+    /// as long as it has a lane, even on a server that is down.
+    pub fn set_lane(&mut self, now: Time, server: ServerId, id: ModelId, spec: Option<LaneSpec>) {
+        let (Some(model), Some(host)) = (self.models.get_mut(id), self.servers.get(server)) else { return };
+        if let (Some(spec), None) = (spec, model.position(server)) {
+            model.add_lane(Lane::new(server, spec));
+        }
+        let Some(lane) = model.lane_mut(server) else { return };
+        lane.state.retired = spec.is_none();
+        lane.state.spec = spec.unwrap_or(lane.state.spec);
+        lane.configure(&host.spec, host.round_trip);
+        model.update_batch_limits();
+        if spec.is_none() {
+            self.lose_sequences(now, |model, on| (model, on) == (id, server));
+        }
+        self.refresh_lane(now, id, server);
+        self.models[id].compare_lanes();
+        if spec.is_none() {
+            self.refuse_unserved(now, id);
+        }
+        self.run_trials(now);
+        self.pump(now, id);
+    }
+
+    /// Gives the lane no new work. Its sequences go on until they end or the server is removed.
+    pub fn drain_lane(&mut self, now: Time, server: ServerId, id: ModelId) {
+        let Some(model) = self.models.get_mut(id) else { return };
+        if let Some(lane) = model.lane_mut(server) {
+            lane.state.retired = true;
+            model.update_batch_limits();
+            self.refresh_lane(now, id, server);
+            self.refuse_unserved(now, id);
+        }
+    }
+
+    fn refuse_unserved(&mut self, now: Time, id: ModelId) {
+        let model = &self.models[id];
+        let stranded = model.queues.iter().filter(|queue| !model.is_served_in(queue.class.affinity.allowed));
+        for request in stranded.flat_map(|queue| queue.ids()).collect::<Vec<_>>() {
+            self.refuse(now, request, Refusal::NoModel);
+        }
+    }
+
+    pub(super) fn refresh_server(&mut self, now: Time, id: ServerId) {
+        for model in self.models.keys().collect::<Vec<_>>() {
+            if let (Some(lane), Some(host)) = (self.models[model].lane_mut(id), self.servers.get(id)) {
+                lane.configure(&host.spec, host.round_trip);
+                self.refresh_lane(now, model, id);
+                self.pump(now, model);
+            }
+        }
+    }
+
+    pub(super) fn forget_retired(&mut self) {
+        self.servers.retain(|_, server| !server.retired || server.requests > 0);
+        self.models.retain(|_, model| !model.retired || !model.lanes.is_empty());
+    }
+}

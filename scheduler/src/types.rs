@@ -1,0 +1,277 @@
+//! What goes into the scheduler and what comes out.
+
+use std::time::Duration;
+
+use crate::Time;
+
+slotmap::new_key_type! {
+    pub struct ServerId;
+    /// One version of one model.
+    pub struct ModelId;
+    pub struct RequestId;
+    /// One attempt of one request. It holds capacity on a server until it is finished.
+    pub struct PermitId;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Settings {
+    pub policy: Policy,
+    /// How often one request may run.
+    pub tries: u32,
+    /// How long work that cannot be repeated waits for a silent server.
+    pub hold: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Settings { policy: Policy::EarliestFinish, tries: 4, hold: Duration::from_secs(60) }
+    }
+}
+
+/// The last two behave like a general proxy: they send at once, unless a window is fixed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Policy {
+    EarliestFinish,
+    RoundRobin,
+    LeastRequest,
+}
+
+/// A set of pools, by index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pools(pub u64);
+
+impl Pools {
+    pub const ALL: Pools = Pools(u64::MAX);
+    pub const MAX_COUNT: usize = 64;
+
+    pub fn contains(self, pool: u8) -> bool {
+        self.0.checked_shr(pool.into()).is_some_and(|bits| bits & 1 == 1)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Affinity {
+    pub allowed: Pools,
+    pub preferred: Pools,
+    /// How long a request waits before a starving pool that is not preferred may take it.
+    pub migrate_after: Duration,
+}
+
+impl Affinity {
+    pub const ANY: Affinity = Affinity { allowed: Pools::ALL, preferred: Pools::ALL, migrate_after: Duration::ZERO };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ServerSpec {
+    pub pool: u8,
+    /// 1 for a server without any.
+    pub gpus: u32,
+    /// Rows in flight per model, in place of the learned window.
+    pub fixed_window: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    Up,
+    /// Takes no new work, but finishes what it has, sequences included.
+    Draining,
+    /// Refuses connections.
+    Down,
+    /// Does not answer, so its work may never finish.
+    Silent,
+}
+
+/// How one server runs one model.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LaneSpec {
+    /// The most rows in one request. 0 means that requests have no batch dimension.
+    pub max_batch: u32,
+    pub instances: u32,
+    pub execution: Execution,
+    /// The most requests that the server's own queue accepts.
+    pub queue_limit: Option<u32>,
+    pub sequences: Option<SequenceSpec>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Execution {
+    /// Each instance runs one request at a time.
+    Serial,
+    /// Waiting requests are merged up to `rows`, and a short batch is held back for `delay`.
+    Batched { rows: u32, delay: Duration },
+    /// The server does not say, so how much it takes at once is learned.
+    Opaque,
+    /// Requests stay open side by side for as long as they like.
+    Streaming,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SequenceSpec {
+    pub slots: u32,
+    pub idle_limit: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub model: ModelId,
+    /// The batch dimension, or 1 without one.
+    pub rows: u32,
+    /// What time is proportional to: rows, or elements where shapes vary.
+    pub size: f64,
+    /// Whose requests `priority` orders.
+    pub caller: u64,
+    /// Lower goes first.
+    pub priority: u64,
+    pub start_by: Option<Time>,
+    pub finish_by: Option<Time>,
+    pub affinity: Affinity,
+    /// Whether it may be sent again after it may have run.
+    pub repeatable: bool,
+    pub step: Option<Step>,
+}
+
+impl Request {
+    pub fn new(model: ModelId, rows: u32) -> Request {
+        Request {
+            model,
+            rows,
+            size: rows.into(),
+            caller: 0,
+            priority: u64::MAX,
+            start_by: None,
+            finish_by: None,
+            affinity: Affinity::ANY,
+            repeatable: true,
+            step: None,
+        }
+    }
+}
+
+/// A request's place in a sequence.
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// Names the sequence among those of its model.
+    pub key: Box<[u8]>,
+    pub start: bool,
+    pub end: bool,
+}
+
+/// How an attempt ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Served,
+    /// The server refused the request itself, as any other would.
+    Invalid,
+    /// The server reported a failure, which may be its own.
+    Failed,
+    /// It did not run, because the server's queue is full.
+    Full,
+    /// It did not run, because the server is stopping or no longer has the model.
+    Declined,
+    /// It did not run, and the server is down.
+    Unreachable,
+    /// The connection broke and the server lives. It may have run.
+    Broken,
+    /// The server died with the request in it.
+    Crashed,
+    /// The process that runs the model died or froze, and the server said so.
+    WorkerCrashed,
+    /// Its deadline passed in the server, so it took at least this long.
+    Expired,
+    /// The caller gave the attempt up.
+    Dropped,
+}
+
+/// What to do with the result of an attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// It is the request's answer.
+    Deliver,
+    /// The request is queued again.
+    Retry,
+    /// The request is ended by another attempt or by [`Event::Refuse`], or has been already.
+    Discard,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    Dispatch(Dispatch),
+    /// Stop this attempt, and finish its permit.
+    Abort { request: RequestId, permit: PermitId },
+    /// The request ends without a server's answer.
+    Refuse { request: RequestId, why: Refusal },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dispatch {
+    pub request: RequestId,
+    pub permit: PermitId,
+    pub server: ServerId,
+    pub waited_for: Option<Wait>,
+    /// Sent to a pool that it does not prefer.
+    pub migrated: bool,
+    /// Sent because an earlier attempt seems stuck.
+    pub rescue: bool,
+    /// A crash now convicts the request, so first make sure that the server is alive.
+    pub on_trial: bool,
+}
+
+/// Why a request was not sent on arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    FullWindows,
+    FasterServer,
+    PreferredPool,
+    NoServer,
+    /// No server was predicted to meet its deadline.
+    Deadline,
+    SequenceSlot,
+    PreviousStep,
+    Retry,
+    Quarantine,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// No server in its pools holds the model any more.
+    NoModel,
+    /// `start_by` has passed.
+    QueueTimeout,
+    /// `finish_by` has passed.
+    Deadline,
+    /// Not even the fastest server could meet `finish_by` now.
+    Hopeless,
+    /// It was in two crashes, the second time alone.
+    Poison,
+    SequenceLost,
+    /// Its server went silent, and it cannot be repeated.
+    ServerLost,
+}
+
+/// What a server did for one model since its last report, for all of its clients.
+#[derive(Clone, Debug, Default)]
+pub struct Statistics {
+    pub batches: Vec<Batches>,
+    pub requests: u64,
+    /// The time that those requests spent in the server, summed.
+    pub request_seconds: f64,
+}
+
+/// Executions of one size.
+#[derive(Clone, Copy, Debug)]
+pub struct Batches {
+    pub rows: u64,
+    pub count: u64,
+    pub seconds: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct LaneStatus {
+    pub server: ServerId,
+    pub in_flight: u32,
+    pub window_rows: f64,
+    /// `None` until it has been measured.
+    pub rows_per_second: Option<f64>,
+    /// Taken out for hanging or failing.
+    pub ejected: bool,
+}
