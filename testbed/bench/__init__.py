@@ -1,0 +1,1 @@
+"""Measures Tidegate beside its peers on loopback. Run it with scripts/bench."""

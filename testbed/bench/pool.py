@@ -1,0 +1,131 @@
+"""Real Triton servers whose models sleep as long as a GPU would work, and what they can do."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from bench import traffic
+from bench.run import Run
+from bench.traffic import Load, Outcome
+from harness import models
+from harness.address import Address
+from harness.models import Model
+
+DIRECT = "servers alone"
+MIXED_SPEEDS = (1.0, 2.0, 4.0)
+MIXED_ROWS = "1:31"
+
+# From a server's speed, its batch log and its device's lock file.
+Recipe = Callable[[float, Path, Path], Sequence[Model]]
+Job = tuple[Address, Load, Sequence[Address]]  # The arguments of `traffic.send`.
+
+
+@dataclass(frozen=True)
+class Throughput:
+    rows_per_second: float
+    outcomes: list[Outcome]
+
+
+class Pool:
+    """`costs` says how much a row of each model counts, where they are not all alike."""
+
+    def __init__(
+        self,
+        run: Run,
+        speeds: Sequence[float],
+        recipe: Recipe,
+        costs: Mapping[str, float] | None = None,
+    ) -> None:
+        self.speeds = tuple(speeds)
+        self._lab, self._costs = run.lab, costs or {}
+        self._logs = [run.lab.path("batches") for _ in speeds]
+        self.servers = [
+            run.lab.triton(*recipe(speed, log, run.lab.path("lock")))
+            for speed, log in zip(speeds, self._logs, strict=True)
+        ]
+        self.addresses = [server.address for server in self.servers]
+        # How clients and proxies reach each server, which may be through a relay.
+        self.routes = list(self.addresses)
+        run.uses_triton(self.servers[0], "with models that sleep in place of GPU work")
+
+    def take_batches(self) -> list[list[dict[str, Any]]]:
+        """Each server's batches since the last call."""
+        batches = [models.read_batches(log) for log in self._logs]
+        for log in self._logs:
+            log.unlink(missing_ok=True)
+        return batches
+
+    def through(self, proxy: Address, loads: Sequence[Load]) -> Throughput:
+        rates, outcomes = self._measure([(proxy, load, self.addresses) for load in loads])
+        return Throughput(sum(rates), outcomes)
+
+    def alone(self, loads: Sequence[Load], concurrencies: Sequence[int]) -> Throughput:
+        rates, outcomes = self._measure(self._direct_jobs(loads, concurrencies))
+        return Throughput(sum(rates), outcomes)
+
+    def best_concurrencies(self, loads: Sequence[Load], levels: Sequence[int]) -> list[int]:
+        """For each server, the level at which it does the most on its own."""
+        rates = {}
+        for level in levels:
+            rates[level], _ = self._measure(self._direct_jobs(loads, [level] * len(self.servers)))
+            shown = ", ".join(f"{rate:.0f}" for rate in rates[level])
+            print(f"  {DIRECT}, {level} in flight: {shown} rows/s", file=sys.stderr)
+        return [max(levels, key=lambda level: rates[level][n]) for n in range(len(self.servers))]
+
+    def _direct_jobs(self, loads: Sequence[Load], concurrencies: Sequence[int]) -> list[Job]:
+        return [
+            (route, load.at(concurrency), [address])
+            for route, address, concurrency in zip(
+                self.routes, self.addresses, concurrencies, strict=True
+            )
+            for load in loads
+        ]
+
+    def _measure(self, jobs: Sequence[Job]) -> tuple[list[float], list[Outcome]]:
+        """Runs the jobs together, and returns each server's rate after the warm-up."""
+        self.take_batches()
+        calls = [self._lab.background(traffic.send, *job) for job in jobs]
+        outcomes = [call.result() for call in calls]
+        load = jobs[0][1]
+        traffic.await_idle(self.addresses, load.model, quiet=0.2)
+        batches = self.take_batches()
+
+        assert load.seconds is not None
+        start = min(batch["start"] for server in batches for batch in server) + load.warmup
+        # The first batch starts a little after the load does, and so the load ends a little early.
+        end = start + load.seconds - 0.1
+        return [self._rows(server, start, end) / (end - start) for server in batches], outcomes
+
+    def _rows(self, batches: Sequence[dict[str, Any]], start: float, end: float) -> float:
+        """A batch on an edge counts in part. Whole ones would make a short run err by several %."""
+        rows = 0.0
+        for batch in batches:
+            inside = min(end, batch["start"] + batch["seconds"]) - max(start, batch["start"])
+            share = max(0, inside) / batch["seconds"]
+            rows += share * sum(batch["rows"]) * self._costs.get(batch["model"], 1)
+        return rows
+
+
+def mixed_pool(run: Run, speeds: Sequence[float] = MIXED_SPEEDS) -> Pool:
+    def recipe(speed: float, log: Path, _: Path) -> list[Model]:
+        return [models.sleeper(fixed_ms=2, row_ms=2, speed=speed, max_batch_size=64, log=log)]
+
+    return Pool(run, speeds, recipe)
+
+
+def describe_mixed(pool: Pool) -> str:
+    speeds = ", ".join(f"{speed:g}" for speed in pool.speeds)
+    return (
+        f"{len(pool.speeds)} servers batch up to 64 rows dynamically. "
+        f"A batch takes (2 + 2 * rows) / speed ms, at speeds {speeds}."
+    )
+
+
+def capacity_probe(run: Run, pool: Pool, case: str, load: Load) -> Callable[[], Throughput]:
+    """Finds each server's best concurrency once. The probe then measures their sum."""
+    load = replace(load, warmup=0.4, seconds=0.6 if run.quick else 1.6)
+    best = pool.best_concurrencies([load], [16] if run.quick else [8, 16, 32])
+    run.note(f"{case}: the servers alone did best with {', '.join(map(str, best))} in flight.")
+    return lambda: pool.alone([load], best)

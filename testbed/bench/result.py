@@ -1,0 +1,82 @@
+"""What a benchmark measured, in the form that is saved as JSON."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+GATEWAY = "Tidegate"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One run of one subject: the gateway, a peer, or the servers on their own."""
+
+    case: str
+    subject: str
+    repeat: int
+    values: dict[str, float]
+    raw: Any  # loadgen's own report.
+
+
+@dataclass(frozen=True)
+class Target:
+    relation: Literal["at most", "at least"]
+    bound: float
+    every_repeat: bool = False  # Judge the worst repeat, not the median.
+
+    def judged(self, values: list[float]) -> float:
+        if not self.every_repeat:
+            return statistics.median(values)
+        return max(values) if self.relation == "at most" else min(values)
+
+    def is_met(self, values: list[float]) -> bool:
+        value = self.judged(values)
+        return value <= self.bound if self.relation == "at most" else value >= self.bound
+
+
+NO_FAILURES = Target("at most", 0, every_repeat=True)
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A number that a benchmark exists to find, with one value for each repeat."""
+
+    case: str
+    name: str
+    values: list[float]
+    target: Target | None
+
+
+@dataclass
+class Result:
+    method: str = ""
+    servers: str = ""  # Which were real, and which emulated.
+    versions: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    columns: dict[str, str] = field(default_factory=dict)  # Titles of the samples' values.
+    samples: list[Sample] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
+
+    def record(self, case: str, subject: str, raw: Any, **values: float) -> None:
+        repeat = len(self._samples(case, subject))
+        self.samples.append(Sample(case, subject, repeat, values, raw))
+
+    def values(self, case: str, subject: str, column: str) -> list[float]:
+        return [s.values[column] for s in self._samples(case, subject) if column in s.values]
+
+    def compare(
+        self, case: str, column: str, subject: str, baseline: str, target: Target | None = None
+    ) -> None:
+        """Divides within each repeat, so that a drift in the machine's speed cancels."""
+        pairs = zip(
+            self.values(case, subject, column), self.values(case, baseline, column), strict=True
+        )
+        name = f"{self.columns[column]}: {subject} / {baseline}"
+        self.figures.append(Figure(case, name, [a / b for a, b in pairs], target))
+
+    def check(self, case: str, column: str, subject: str, target: Target) -> None:
+        name = f"{self.columns[column]}: {subject}"
+        self.figures.append(Figure(case, name, self.values(case, subject, column), target))
+
+    def _samples(self, case: str, subject: str) -> list[Sample]:
+        return [s for s in self.samples if (s.case, s.subject) == (case, subject)]

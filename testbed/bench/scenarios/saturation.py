@@ -1,0 +1,165 @@
+"""Throughput under a deep backlog, against what the servers give on their own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from bench.pool import DIRECT, Pool, Recipe
+from bench.relay import Relay
+from bench.result import GATEWAY, NO_FAILURES, Target
+from bench.run import Benchmark, Proxy, Run
+from bench.traffic import Load
+from harness import models
+from harness.models import Model
+
+SPEEDS = (1.0, 2.0)
+WARMUP = 0.6
+LEARNING = 2.0
+
+
+@dataclass(frozen=True)
+class Case:
+    """Batch times are those of the slower server, and long enough that CPU is not the limit."""
+
+    description: str
+    recipe: Recipe
+    rows: int
+    levels: Sequence[int]  # The concurrencies to try on each server, for each model.
+    targets: Sequence[str] = ("sleeper",)
+    costs: Mapping[str, float] = field(default_factory=dict)
+    round_trip_ms: float = 0
+
+
+def sleeper(**settings: Any) -> Recipe:
+    return lambda speed, log, _: [models.sleeper(speed=speed, log=log, **settings)]
+
+
+def two_models(speed: float, log: Path, lock: Path, second_width: int = 4) -> list[Model]:
+    """On one device. The second takes twice as long as the first."""
+    common: dict[str, Any] = dict(fixed_ms=12, row_ms=0.5, max_batch_size=32, log=log, lock=lock)
+    return [
+        models.sleeper("first", speed=speed, **common),
+        models.sleeper("second", speed=speed / 2, width=second_width, **common),
+    ]
+
+
+def ensemble(speed: float, log: Path, lock: Path) -> list[Model]:
+    first, second = two_models(speed, log, lock, second_width=1)
+    chain = models.ensemble("chain").config
+    steps = [
+        {**step, "model_name": model.name}
+        for step, model in zip(chain["ensemble_scheduling"]["step"], (first, second), strict=True)
+    ]
+    config = {
+        **chain,
+        "max_batch_size": first.config["max_batch_size"],
+        "input": first.config["input"],
+        "output": second.config["output"],
+        "ensemble_scheduling": {"step": steps},
+    }
+    return [first, second, Model("chain", config, None)]
+
+
+CASES = {
+    "large-batches": Case(
+        "one-row requests; a batch of up to 64 takes 160 + 0.5 * rows ms",
+        sleeper(fixed_ms=160, row_ms=0.5),
+        rows=1,
+        levels=(64, 128, 192),
+    ),
+    "batching-delay": Case(
+        "2-row requests; a batch of up to 32 waits up to 50 ms to fill, and takes 40 + 0.5 * rows",
+        sleeper(fixed_ms=40, row_ms=0.5, max_batch_size=32, queue_delay_us=50_000),
+        rows=2,
+        levels=(16, 32, 64),
+    ),
+    "instances": Case(
+        "4-row requests; three instances, whose batches of up to 32 take 60 + rows ms",
+        sleeper(fixed_ms=60, row_ms=1, max_batch_size=32, instances=3),
+        rows=4,
+        levels=(32, 48, 80),
+    ),
+    "two-models": Case(
+        "4-row requests for two models that take turns on one device; a batch of up to 32 takes "
+        "12 + 0.5 * rows ms on one and twice that on the other, whose rows count double",
+        two_models,
+        rows=4,
+        levels=(8, 16, 32),
+        targets=("first", "second"),
+        costs={"second": 2},
+    ),
+    "ensemble": Case(
+        "4-row requests for an ensemble of two steps that take turns on one device; a batch of up "
+        "to 32 takes 12 + 0.5 * rows ms in the first and twice that in the second",
+        ensemble,
+        rows=4,
+        levels=(16, 32, 64),
+        targets=("chain",),
+        # A row is done in two parts, in proportion to the steps' times.
+        costs={"first": 1 / 3, "second": 2 / 3},
+    ),
+    "far-server": Case(
+        "4-row requests; a batch of up to 32 takes 16 + 0.5 * rows ms; a relay adds 50 ms to each "
+        "gRPC round trip to the faster server",
+        sleeper(fixed_ms=16, row_ms=0.5, max_batch_size=32),
+        rows=4,
+        levels=(32, 56, 96),
+        round_trip_ms=50,
+    ),
+}
+
+
+def measure_case(run: Run, name: str, case: Case, seconds: float) -> None:
+    lab = run.lab
+    pool = Pool(run, SPEEDS, case.recipe, case.costs)
+    if case.round_trip_ms:
+        relay = Relay(lab.path("relay"), pool.addresses[-1], case.round_trip_ms)
+        pool.routes[-1] = lab.enter_context(relay).address
+
+    loads = [Load(model, str(case.rows), warmup=WARMUP, seconds=seconds) for model in case.targets]
+    sweep = [replace(load, warmup=0.4, seconds=min(seconds, 1)) for load in loads]
+    best = pool.best_concurrencies(sweep, case.levels[1:2] if run.quick else case.levels)
+    # More than the servers need, so that there is always a backlog to place.
+    in_flight = max(2 * sum(best), len(SPEEDS) * max(case.levels))
+    backlog = [load.at(in_flight) for load in loads]
+    run.note(
+        f"{name}: {case.description}. The servers alone did best with "
+        f"{' and '.join(map(str, best))} in flight, and the proxies get {in_flight}, per model."
+    )
+
+    gateway = lab.gateway({"pools": {"main": {"backends": list(map(asdict, pool.routes))}}})
+    peer = run.reference_peer(pool.routes)
+    if not run.quick:
+        learning = [replace(load, warmup=0, seconds=LEARNING) for load in backlog]
+        pool.through(gateway.address, learning)
+
+    subjects: dict[str, Proxy | None] = {GATEWAY: gateway, peer.name: peer, DIRECT: None}
+    for _, subject, proxy in run.rounds(subjects):
+        done = pool.through(proxy.address, backlog) if proxy else pool.alone(loads, best)
+        run.record(name, subject, *done.outcomes, rows=done.rows_per_second)
+    run.result.compare(name, "rows", GATEWAY, DIRECT, Target("at least", 0.97))
+    run.result.compare(name, "rows", peer.name, DIRECT)
+    run.result.check(name, "failed", GATEWAY, NO_FAILURES)
+
+    for process in (gateway, peer, *pool.servers):
+        process.kill()
+
+
+def measure(run: Run) -> None:
+    seconds = run.seconds(1.6)
+    run.result.method = f"""
+        Two servers, one twice as fast as the batch times given for each case. A short sweep finds
+        the concurrency at which each does most when loadgen calls it directly. The sum of both at
+        that concurrency, Tidegate and a least-request peer then take turns, {run.repeats} times,
+        for {seconds:g} s after a warm-up of {WARMUP:g} s. Tidegate is given only the addresses, and
+        {LEARNING:g} s of traffic before the first run.
+
+        Throughput comes from the models' own logs of their batches. A batch that straddles the
+        start or end of the measurement counts in proportion, which keeps short runs accurate."""
+    run.result.columns = {"rows": "Rows/s", "failed": "Failed"}
+    for name in run.cases:
+        measure_case(run, name, CASES[name], seconds)
+
+
+BENCHMARK = Benchmark("saturation", "throughput against the servers' own", measure, list(CASES))
