@@ -168,7 +168,9 @@ def sleeper(
             "default_queue_policy": {
                 "max_queue_size": queue_size,
                 "default_timeout_microseconds": queue_timeout_us,
-                "allow_timeout_override": True,
+                # Any queue policy stops Triton 2.51 from staging batches ahead. Its batcher then
+                # misses wake-ups, and idles for up to 500 ms with requests waiting.
+                "allow_timeout_override": queue_timeout_us > 0,
             },
         },
     }
