@@ -38,7 +38,8 @@ def measure(run: Run) -> None:
     result.method = f"""
         {describe_mixed(pool)} loadgen keeps {IN_FLIGHT} gRPC requests in flight through a gateway
         with default settings. A quarter of the way through, one server gets SIGSTOP, and it stays
-        stopped until every request has ended. A request fails after {TIMEOUT} s.
+        stopped until every request has ended. A request fails after {TIMEOUT} s, and latencies
+        are those of the requests that succeeded.
 
         Each of the {run.repeats} repeats has a new gateway and stops the next server, the fastest
         first."""

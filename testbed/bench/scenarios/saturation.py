@@ -120,8 +120,8 @@ def measure_case(run: Run, name: str, case: Case, seconds: float) -> None:
     loads = [Load(model, str(case.rows), warmup=WARMUP, seconds=seconds) for model in case.targets]
     sweep = [replace(load, warmup=0.4, seconds=min(seconds, 1)) for load in loads]
     best = pool.best_concurrencies(sweep, case.levels[1:2] if run.quick else case.levels)
-    # More than the servers need, so that there is always a backlog to place.
-    in_flight = max(2 * sum(best), len(SPEEDS) * max(case.levels))
+    # Half as much again as the sweep's deepest level, so that there is always a backlog to place.
+    in_flight = len(SPEEDS) * max(case.levels) * 3 // 2
     backlog = [load.at(in_flight) for load in loads]
     run.note(
         f"{name}: {case.description}. The servers alone did best with "
@@ -147,7 +147,7 @@ def measure_case(run: Run, name: str, case: Case, seconds: float) -> None:
 
 
 def measure(run: Run) -> None:
-    seconds = run.seconds(1.6)
+    seconds = run.seconds(1.5)
     run.result.method = f"""
         Two servers, one twice as fast as the batch times given for each case. A short sweep finds
         the concurrency at which each does most when loadgen calls it directly. The sum of both at
