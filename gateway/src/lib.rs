@@ -1,0 +1,21 @@
+//! The `tidegate` program. Its interface is its command line; this library only lets the
+//! workspace's demo and tests run it in their own process.
+//!
+//! A request passes `serve` (accept), `grpc` or `rest` (read and scan), `dispatch` (queue, send,
+//! retry, account), and returns through the module that read it.
+
+mod backend;
+mod catalog;
+mod cli;
+mod config;
+mod control;
+mod dispatch;
+mod gateway;
+mod grpc;
+mod memory;
+mod metrics;
+mod rest;
+mod serve;
+
+#[doc(hidden)]
+pub use cli::main;

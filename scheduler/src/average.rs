@@ -13,7 +13,8 @@ impl Average {
     const MEMORY: f64 = 0.7;
 
     pub fn add(&mut self, now: Time, value: f64, weight: f64) {
-        self.weight = self.weight * (-now.since(self.updated).max(0.0) / Self::MEMORY).exp() + weight;
+        self.weight =
+            self.weight * (-now.since(self.updated).max(0.0) / Self::MEMORY).exp() + weight;
         self.mean += (value - self.mean) * weight / self.weight;
         self.updated = now;
     }

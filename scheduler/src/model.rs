@@ -78,15 +78,17 @@ impl Model {
         if self.batch_limits.first().is_none_or(|&smallest| rows <= smallest) {
             return rows;
         }
-        let largest = self.serving().filter(|lane| pools.contains(lane.pool)).map(batch_limit).max();
+        let largest =
+            self.serving().filter(|lane| pools.contains(lane.pool)).map(batch_limit).max();
         rows.min(largest.unwrap_or(rows))
     }
 
     pub fn queue_mut(&mut self, class: Class) -> &mut Queue {
-        let position = self.queues.iter().position(|queue| queue.class == class).unwrap_or_else(|| {
-            self.queues.push(Queue::new(class));
-            self.queues.len() - 1
-        });
+        let position =
+            self.queues.iter().position(|queue| queue.class == class).unwrap_or_else(|| {
+                self.queues.push(Queue::new(class));
+                self.queues.len() - 1
+            });
         &mut self.queues[position]
     }
 
@@ -97,10 +99,10 @@ impl Model {
     /// Brings `fastest` up to date, and has unmeasured lanes assume it so that they get tried.
     pub fn compare_lanes(&mut self) {
         let available = || self.lanes.iter().filter(|lane| lane.available);
-        let best = available()
-            .filter(|lane| lane.measured)
-            .map(Lane::alone)
-            .reduce(|a, b| Curve { fixed: a.fixed.min(b.fixed), per_unit: a.per_unit.min(b.per_unit) });
+        let best = available().filter(|lane| lane.measured).map(Lane::alone).reduce(|a, b| Curve {
+            fixed: a.fixed.min(b.fixed),
+            per_unit: a.per_unit.min(b.per_unit),
+        });
         self.fastest = best.filter(|_| available().all(|lane| lane.measured)).unwrap_or_default();
         if let Some(best) = best {
             self.lanes.iter_mut().for_each(|lane| lane.assume(best));

@@ -18,10 +18,18 @@ const NEGLECT: f64 = 2.0;
 const SAMPLE_EVERY: usize = 16;
 
 pub enum Choice {
-    Send { entry: Entry, lane: usize, migrated: bool, sample: bool },
+    Send {
+        entry: Entry,
+        lane: usize,
+        migrated: bool,
+        sample: bool,
+    },
     /// The first request is not expected to meet its deadline on any lane.
     Late(Entry),
-    Wait { why: Wait, until: Option<Time> },
+    Wait {
+        why: Wait,
+        until: Option<Time>,
+    },
 }
 
 pub struct Placement<'a> {
@@ -90,19 +98,22 @@ impl Placement<'_> {
                 choice => return choice,
             }
         }
-        self.choose_late().or(first_wait).unwrap_or(Choice::Wait { why: Wait::Deadline, until: None })
+        self.choose_late()
+            .or(first_wait)
+            .unwrap_or(Choice::Wait { why: Wait::Deadline, until: None })
     }
 
     fn choose_from(&self, position: usize, since: Time, entry: Entry) -> Choice {
         let survey = self.survey(entry);
         let wait = |why| Choice::Wait { why, until: None };
         let send = |lane, migrated| Choice::Send { entry, lane, migrated, sample: false };
-        let (offers, migrated) = match (survey.preferred.any, survey.others.any, survey.doubtful.any) {
-            (Some(_), ..) => (survey.preferred, false),
-            (None, Some(_), _) => (survey.others, true),
-            (None, None, Some(_)) => (survey.doubtful, false),
-            (None, None, None) => return wait(Wait::NoServer),
-        };
+        let (offers, migrated) =
+            match (survey.preferred.any, survey.others.any, survey.doubtful.any) {
+                (Some(_), ..) => (survey.preferred, false),
+                (None, Some(_), _) => (survey.others, true),
+                (None, None, Some(_)) => (survey.doubtful, false),
+                (None, None, None) => return wait(Wait::NoServer),
+            };
         if let Some(lane) = offers.sample {
             return Choice::Send { entry, lane, migrated, sample: true };
         }
@@ -159,12 +170,16 @@ impl Placement<'_> {
     fn migrate(&self, since: Time, entry: Entry, survey: &Survey) -> Choice {
         let due = since + self.queue.class.affinity.migrate_after;
         let (Some(away), Some(home)) = (survey.others.open, survey.preferred.any) else {
-            return Choice::Wait { why: Wait::PreferredPool, until: (due > self.now).then_some(due) };
+            return Choice::Wait {
+                why: Wait::PreferredPool,
+                until: (due > self.now).then_some(due),
+            };
         };
         if due > self.now {
             return Choice::Wait { why: Wait::PreferredPool, until: Some(due) };
         }
-        let entry = match self.policy == Policy::EarliestFinish && !self.queue.class.starts_sequence {
+        let entry = match self.policy == Policy::EarliestFinish && !self.queue.class.starts_sequence
+        {
             true => self.first_to_gain(0, away.lane, home.lane, survey.preferred.rate),
             false => Some(entry),
         };
@@ -193,7 +208,8 @@ impl Placement<'_> {
 
     fn meets_deadline(&self, entry: Entry, lane: usize) -> bool {
         self.requests[entry.id].request.finish_by.is_none_or(|deadline| {
-            self.finish(lane, entry) + self.model.lanes[lane].uncertainty() <= deadline.since(self.now)
+            self.finish(lane, entry) + self.model.lanes[lane].uncertainty()
+                <= deadline.since(self.now)
         })
     }
 
@@ -230,7 +246,11 @@ impl Placement<'_> {
             }
             has_home |= preferred;
             peers.add(offer, lane, open);
-            if idle && may_sample && lane.used_at < neglected_before && self.meets_deadline(entry, index) {
+            if idle
+                && may_sample
+                && lane.used_at < neglected_before
+                && self.meets_deadline(entry, index)
+            {
                 peers.sample = Some(index);
             }
         }
@@ -253,7 +273,8 @@ impl Placement<'_> {
                 && !tried.contains(&lane.server)
                 && self.servers[lane.server].is_starving()
         });
-        let offers = lanes.map(|(index, lane)| Offer { lane: index, cost: self.cost(index, lane, entry) });
+        let offers =
+            lanes.map(|(index, lane)| Offer { lane: index, cost: self.cost(index, lane, entry) });
         offers.min_by(|a, b| a.cost.total_cmp(&b.cost))
     }
 

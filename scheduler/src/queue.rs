@@ -55,7 +55,10 @@ impl Queue {
 
     pub fn push(&mut self, place: Place, entry: Entry) {
         // A request that returns may find its old place taken by a less urgent one.
-        let place = (place.1..).map(|tie| (place.0, tie)).find(|p| !self.line.contains_key(p)).unwrap_or(place);
+        let place = (place.1..)
+            .map(|tie| (place.0, tie))
+            .find(|p| !self.line.contains_key(p))
+            .unwrap_or(place);
         self.line.insert(place, entry);
         self.places.insert(entry.rank, place);
         self.size += entry.size;
@@ -77,7 +80,9 @@ impl Queue {
     /// Gives the first place to the most urgent request of the caller that holds it.
     pub fn promote(&mut self) {
         let Some((&first, &holder)) = self.line.first_key_value() else { return };
-        let Some((&rank, &place)) = self.places.range((holder.rank.0, 0, 0)..).next() else { return };
+        let Some((&rank, &place)) = self.places.range((holder.rank.0, 0, 0)..).next() else {
+            return;
+        };
         if rank != holder.rank
             && let Some(urgent) = self.line.insert(place, holder)
         {

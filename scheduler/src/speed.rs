@@ -80,7 +80,8 @@ impl Speed {
 
     /// Fits the shape by least squares on relative errors, if the sizes seen allow it.
     pub fn refit(&mut self, now: Time) {
-        let (mut total, mut size, mut seconds, mut squares, mut products) = (0.0, 0.0, 0.0, 0.0, 0.0);
+        let (mut total, mut size, mut seconds, mut squares, mut products) =
+            (0.0, 0.0, 0.0, 0.0, 0.0);
         let (mut smallest, mut largest) = (f64::MAX, 0.0f64);
         for bucket in &self.buckets {
             let freshness = (-now.since(bucket.updated) / BUCKET_MEMORY_SECONDS).exp();
@@ -102,7 +103,8 @@ impl Speed {
         let fixed = (seconds - per_unit * size) / total;
         // A flat curve only shows that overhead dominates at the sizes seen so far.
         let flat = 100.0 * largest;
-        self.overhead = Some(if per_unit > 0.0 { (fixed / per_unit).clamp(0.0, flat) } else { flat });
+        self.overhead =
+            Some(if per_unit > 0.0 { (fixed / per_unit).clamp(0.0, flat) } else { flat });
     }
 
     pub fn overhead(&self) -> Option<f64> {

@@ -58,7 +58,8 @@ pub struct Affinity {
 }
 
 impl Affinity {
-    pub const ANY: Affinity = Affinity { allowed: Pools::ALL, preferred: Pools::ALL, migrate_after: Duration::ZERO };
+    pub const ANY: Affinity =
+        Affinity { allowed: Pools::ALL, preferred: Pools::ALL, migrate_after: Duration::ZERO };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -197,9 +198,15 @@ pub enum Verdict {
 pub enum Event {
     Dispatch(Dispatch),
     /// Stop this attempt, and finish its permit.
-    Abort { request: RequestId, permit: PermitId },
+    Abort {
+        request: RequestId,
+        permit: PermitId,
+    },
     /// The request ends without a server's answer.
-    Refuse { request: RequestId, why: Refusal },
+    Refuse {
+        request: RequestId,
+        why: Refusal,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

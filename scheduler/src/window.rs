@@ -52,7 +52,9 @@ impl Window {
         let groups = instances + (instances / 2.0).ceil();
         let (batch_limit, delay) = match spec.execution {
             Execution::Serial | Execution::Streaming => (0.0, 0.0),
-            Execution::Batched { rows, delay } => (f64::from(rows) * seen.row_size, delay.as_secs_f64()),
+            Execution::Batched { rows, delay } => {
+                (f64::from(rows) * seen.row_size, delay.as_secs_f64())
+            }
             Execution::Opaque => (MAX_OPAQUE_REQUESTS / groups * seen.request_size, 0.0),
         };
         let limit = batch_limit.max(seen.request_size);
@@ -74,7 +76,8 @@ impl Window {
         let size = groups * batch + rate * WIRE_MARGIN * (seen.path + delay);
 
         // Without a delay a burst's first request runs alone, which hides a short path.
-        let bunches = limit > seen.request_size && (delay > 0.0 || seen.path > curve.seconds(seen.request_size));
+        let bunches = limit > seen.request_size
+            && (delay > 0.0 || seen.path > curve.seconds(seen.request_size));
         let pacing = (bunches && seen.shape_known).then(|| Pacing {
             seconds_per_unit: 1.0 / (PACING_GAIN * rate),
             // Timers fire on whole milliseconds.
@@ -96,7 +99,13 @@ mod tests {
     use super::*;
 
     fn window(execution: Execution, curve: Curve, path: f64) -> Window {
-        let spec = LaneSpec { max_batch: 1000, instances: 1, execution, queue_limit: None, sequences: None };
+        let spec = LaneSpec {
+            max_batch: 1000,
+            instances: 1,
+            execution,
+            queue_limit: None,
+            sequences: None,
+        };
         let seen = Evidence {
             curve: Some(curve),
             shape_known: true,
@@ -114,7 +123,9 @@ mod tests {
     fn an_efficient_batch_reaches_its_share_of_the_peak() {
         let curve = Curve { fixed: 0.002, per_unit: 0.002 };
         let throughput = |size: f64| size / curve.seconds(size);
-        assert!((throughput(efficient_batch(curve, 64.0)) / throughput(64.0) - EFFICIENCY).abs() < 1e-9);
+        assert!(
+            (throughput(efficient_batch(curve, 64.0)) / throughput(64.0) - EFFICIENCY).abs() < 1e-9
+        );
     }
 
     #[test]

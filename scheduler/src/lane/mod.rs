@@ -7,7 +7,10 @@ pub use observer::Mark;
 use observer::Observer;
 pub use standing::Standing;
 
-use crate::{Execution, LaneSpec, LaneStatus, Policy, ServerId, ServerSpec, Statistics, Time, speed::Curve, window::Window};
+use crate::{
+    Execution, LaneSpec, LaneStatus, Policy, ServerId, ServerSpec, Statistics, Time, speed::Curve,
+    window::Window,
+};
 
 /// What placement reads for every candidate. The rest is boxed to keep that scan short.
 #[derive(Debug)]
@@ -203,7 +206,12 @@ impl Lane {
             (None, Policy::RoundRobin | Policy::LeastRequest) => Some(ready),
             _ if self.requests < state.window.min_requests => Some(ready),
             _ if state.size >= state.window.size => None,
-            _ => Some(state.window.pacing.map_or(ready, |p| ready.max(state.paced_until.plus(-p.burst_seconds)))),
+            _ => Some(
+                state
+                    .window
+                    .pacing
+                    .map_or(ready, |p| ready.max(state.paced_until.plus(-p.burst_seconds))),
+            ),
         }
     }
 
@@ -236,17 +244,25 @@ impl Lane {
             let batches = self.batches(requests, size);
             let turns = (batches / f64::from(self.instances)).max(1.0);
             let batch = if batches < requests { size / batches } else { load.size };
-            self.state.observer.served(now, &load.mark, self.measured.then_some(load.forecast), batch, turns);
+            self.state.observer.served(
+                now,
+                &load.mark,
+                self.measured.then_some(load.forecast),
+                batch,
+                turns,
+            );
             self.relearn();
         }
         self.requests -= 1;
         self.state.rows -= u64::from(load.rows);
         // Sums of floats must not drift over a lane's life.
         let left = |sum: f64| if self.requests == 0 { 0.0 } else { sum.max(0.0) };
-        (self.state.size, self.work) = (left(self.state.size - load.size), left(self.work - load.work));
+        (self.state.size, self.work) =
+            (left(self.state.size - load.size), left(self.work - load.work));
 
         // The server has been at the rest for up to a round trip.
-        let rest = self.execution_seconds(self.requests, self.state.size) / f64::from(self.instances);
+        let rest =
+            self.execution_seconds(self.requests, self.state.size) / f64::from(self.instances);
         self.drains_at = self.drains_at.clamp(now.plus(rest - self.path), now.plus(rest));
     }
 
@@ -267,7 +283,10 @@ impl Lane {
         LaneStatus {
             server: self.server,
             in_flight: self.requests,
-            window_rows: self.state.fixed_window.map_or(self.state.window.size / row_size, f64::from),
+            window_rows: self
+                .state
+                .fixed_window
+                .map_or(self.state.window.size / row_size, f64::from),
             rows_per_second: self.measured.then_some(self.rate / row_size),
             ejected: self.ejected,
         }

@@ -74,10 +74,18 @@ impl Observer {
     }
 
     /// Records a reply whose request stayed in the server for `turns` batches of about `batch`.
-    pub fn served(&mut self, now: Time, mark: &Mark, forecast: Option<f64>, batch: f64, turns: f64) {
+    pub fn served(
+        &mut self,
+        now: Time,
+        mark: &Mark,
+        forecast: Option<f64>,
+        batch: f64,
+        turns: f64,
+    ) {
         let latency = now.since(mark.sent);
         self.unreported = (self.unreported.0 + 1.0, self.unreported.1 + latency);
-        let has_statistics = self.statistics_at.is_some_and(|at| now.since(at) < STATISTICS_LAST.max(4.0 * latency));
+        let has_statistics =
+            self.statistics_at.is_some_and(|at| now.since(at) < STATISTICS_LAST.max(4.0 * latency));
         match self.warmth {
             Warmth::Cold => self.warmth = Warmth::Since(now),
             Warmth::Since(first) if mark.sent >= first => {
@@ -106,17 +114,28 @@ impl Observer {
     pub fn handle_statistics(&mut self, now: Time, statistics: &Statistics) {
         let (count, latency) = std::mem::take(&mut self.unreported);
         // Other clients' requests say nothing about the size of our rows, or about our path.
-        let Some(row_size) = self.row_size().filter(|_| !statistics.batches.is_empty()) else { return };
+        let Some(row_size) = self.row_size().filter(|_| !statistics.batches.is_empty()) else {
+            return;
+        };
         if self.statistics_at.replace(now).is_none() {
             self.speed.restart();
         }
         for batches in &statistics.batches {
             let executions = batches.count as f64;
-            self.speed.observe(now, batches.rows as f64 * row_size, batches.seconds / executions, executions);
+            self.speed.observe(
+                now,
+                batches.rows as f64 * row_size,
+                batches.seconds / executions,
+                executions,
+            );
         }
         self.speed.refit(now);
         if count > 0.0 && statistics.requests > 0 {
-            self.outside.add(now, latency / count - statistics.request_seconds / statistics.requests as f64, count);
+            self.outside.add(
+                now,
+                latency / count - statistics.request_seconds / statistics.requests as f64,
+                count,
+            );
         }
     }
 

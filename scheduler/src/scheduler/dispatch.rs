@@ -14,7 +14,10 @@ impl Scheduler {
     pub(super) fn enqueue(&mut self, now: Time, id: RequestId) {
         let tracked = &mut self.requests[id];
         let request = &tracked.request;
-        let model = self.models.get_mut(request.model).filter(|model| model.is_served_in(request.affinity.allowed));
+        let model = self
+            .models
+            .get_mut(request.model)
+            .filter(|model| model.is_served_in(request.affinity.allowed));
         let Some(model) = model else { return self.refuse(now, id, Refusal::NoModel) };
         let class = Class {
             affinity: request.affinity,
@@ -46,7 +49,9 @@ impl Scheduler {
 
     /// If the request is still waiting, records why and starts the timer of its deadline.
     pub(super) fn note_waiting(&mut self, id: RequestId, why: Wait) {
-        let Some(tracked) = self.requests.get(id).filter(|t| matches!(t.state, State::Queued(_) | State::Held)) else {
+        let Some(tracked) =
+            self.requests.get(id).filter(|t| matches!(t.state, State::Queued(_) | State::Held))
+        else {
             return;
         };
         let expires = self.expiry(tracked).map(|(at, _)| at);
@@ -65,7 +70,8 @@ impl Scheduler {
         if !tracked.attempts.is_empty() {
             return None;
         }
-        let fastest = self.models.get(request.model).map_or(0.0, |model| model.fastest.seconds(request.size));
+        let fastest =
+            self.models.get(request.model).map_or(0.0, |model| model.fastest.seconds(request.size));
         let why = if fastest > 0.0 { Refusal::Hopeless } else { Refusal::Deadline };
         let finish = request.finish_by.map(|at| (at.plus(-HOPE * fastest), why));
         let start = request.start_by.map(|at| (at, Refusal::QueueTimeout));
@@ -145,7 +151,9 @@ impl Scheduler {
                     self.spilling.insert(id);
                 }
                 let model = &mut self.models[id];
-                if let Some(at) = until.filter(|&at| model.wakes_at.is_none_or(|set| set <= now || at < set)) {
+                if let Some(at) =
+                    until.filter(|&at| model.wakes_at.is_none_or(|set| set <= now || at < set))
+                {
                     model.wakes_at = Some(at);
                     self.timers.insert((at, Timer::Wake(id)));
                 }
@@ -155,15 +163,26 @@ impl Scheduler {
     }
 
     /// Sends a request to a server that has a lane for it, unless its time has run out.
-    pub(super) fn dispatch(&mut self, now: Time, id: RequestId, server: ServerId, migrated: bool, on_trial: bool) {
+    pub(super) fn dispatch(
+        &mut self,
+        now: Time,
+        id: RequestId,
+        server: ServerId,
+        migrated: bool,
+        on_trial: bool,
+    ) {
         let tracked = &self.requests[id];
         if tracked.request.finish_by.is_some_and(|at| at <= now) {
             return self.refuse(now, id, Refusal::Deadline);
         }
-        if tracked.attempts.is_empty() && tracked.arrived < now && tracked.request.start_by.is_some_and(|at| at < now) {
+        if tracked.attempts.is_empty()
+            && tracked.arrived < now
+            && tracked.request.start_by.is_some_and(|at| at < now)
+        {
             return self.refuse(now, id, Refusal::QueueTimeout);
         }
-        let (model, rows, size) = (tracked.request.model, tracked.request.rows, tracked.request.size);
+        let (model, rows, size) =
+            (tracked.request.model, tracked.request.rows, tracked.request.size);
         let Some(lane) = self.models.get_mut(model).and_then(|model| model.lane_mut(server)) else {
             return self.refuse(now, id, Refusal::NoModel);
         };
@@ -176,14 +195,31 @@ impl Scheduler {
         self.refresh_lane(now, model, server);
         self.leave_queue(id, State::Running);
 
-        let permit =
-            Permit { request: id, model, server, load, migrated, on_trial, stuck: false, answering: false, aborted: false };
+        let permit = Permit {
+            request: id,
+            model,
+            server,
+            load,
+            migrated,
+            on_trial,
+            stuck: false,
+            answering: false,
+            aborted: false,
+        };
         let permit = self.permits.insert(permit);
         let tracked = &mut self.requests[id];
         let rescue = !tracked.attempts.is_empty();
         tracked.attempts.push((permit, server));
         let waited_for = tracked.waited_for;
-        self.events.push_back(Event::Dispatch(Dispatch { request: id, permit, server, waited_for, migrated, rescue, on_trial }));
+        self.events.push_back(Event::Dispatch(Dispatch {
+            request: id,
+            permit,
+            server,
+            waited_for,
+            migrated,
+            rescue,
+            on_trial,
+        }));
         self.pin_sequence(id, server);
     }
 
@@ -200,7 +236,9 @@ impl Scheduler {
         let admits_at = lane.admits_at(self.settings.policy);
         let was_open = std::mem::replace(&mut lane.open, admits_at.is_some_and(|at| at <= now));
         model.open_lanes = model.open_lanes + usize::from(lane.open) - usize::from(was_open);
-        if let Some(at) = admits_at.filter(|&at| at > now && lane.state.opens_at.is_none_or(|set| set <= now || at < set)) {
+        if let Some(at) = admits_at
+            .filter(|&at| at > now && lane.state.opens_at.is_none_or(|set| set <= now || at < set))
+        {
             lane.state.opens_at = Some(at);
             self.timers.insert((at, Timer::Open(id, server)));
         }

@@ -12,8 +12,8 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use slotmap::SlotMap;
 
 use crate::{
-    Event, Health, LaneStatus, ModelId, PermitId, Refusal, Request, RequestId, ServerId, ServerSpec, Settings, Time,
-    Wait,
+    Event, Health, LaneStatus, ModelId, PermitId, Refusal, Request, RequestId, ServerId,
+    ServerSpec, Settings, Time, Wait,
     lane::{Lane, Load},
     model::Model,
     queue::{Class, Rank},
@@ -111,7 +111,10 @@ impl Tracked {
     pub fn can_afford_a_hang(&self, now: Time) -> bool {
         self.request.repeatable
             && self.tried.is_empty()
-            && self.request.finish_by.is_none_or(|deadline| deadline.since(now) > 2.0 * watchdog::MIN_OVERDUE)
+            && self
+                .request
+                .finish_by
+                .is_none_or(|deadline| deadline.since(now) > 2.0 * watchdog::MIN_OVERDUE)
     }
 }
 
@@ -182,8 +185,14 @@ impl Scheduler {
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        let sweep = (!self.requests.is_empty() || !self.sequences.is_empty()).then_some(self.next_sweep);
-        self.timers.first().map(|&(at, _)| at).into_iter().chain(sweep).min()
+        let sweep =
+            (!self.requests.is_empty() || !self.sequences.is_empty()).then_some(self.next_sweep);
+        self.poll_timer().into_iter().chain(sweep).min()
+    }
+
+    /// Like `poll_timeout` without the periodic sweep, for a caller that wakes often enough anyway.
+    pub fn poll_timer(&self) -> Option<Time> {
+        self.timers.first().map(|&(at, _)| at)
     }
 
     pub fn waiting(&self, model: ModelId) -> usize {
@@ -206,7 +215,10 @@ impl Scheduler {
         self.requests.is_empty()
             && self.permits.is_empty()
             && self.servers.values().all(|server| server.requests == 0 && !server.hosts_trial)
-            && self.models.values().all(|model| model.waiting() == 0 && model.lanes.iter().all(|l| l.requests == 0))
+            && self
+                .models
+                .values()
+                .all(|model| model.waiting() == 0 && model.lanes.iter().all(|l| l.requests == 0))
     }
 
     fn refuse(&mut self, now: Time, id: RequestId, why: Refusal) {
@@ -217,15 +229,20 @@ impl Scheduler {
 
     /// Ends a request, and returns its model unless it had ended before.
     fn end(&mut self, now: Time, id: RequestId) -> Option<ModelId> {
-        let model = self.requests.get(id).filter(|tracked| tracked.state != State::Ended)?.request.model;
+        let model =
+            self.requests.get(id).filter(|tracked| tracked.state != State::Ended)?.request.model;
         self.leave_queue(id, State::Ended);
         self.forget_if_done(now, id);
         Some(model)
     }
 
     fn forget_if_done(&mut self, now: Time, id: RequestId) {
-        if self.requests.get(id).is_some_and(|tracked| tracked.state == State::Ended && tracked.attempts.is_empty())
-            && let Some(Tracked { request: Request { model, step: Some(step), .. }, .. }) = self.requests.remove(id)
+        if self
+            .requests
+            .get(id)
+            .is_some_and(|tracked| tracked.state == State::Ended && tracked.attempts.is_empty())
+            && let Some(Tracked { request: Request { model, step: Some(step), .. }, .. }) =
+                self.requests.remove(id)
         {
             self.leave_sequence(now, (model, step.key), id);
         }

@@ -46,7 +46,9 @@ impl Scheduler {
         let verdict = match tracked.state {
             State::Ended => Verdict::Discard,
             // A worker that was well until this request came alone shows the request to be at fault.
-            _ if outcome == Outcome::WorkerCrashed && permit.on_trial && !was_failing => Verdict::Deliver,
+            _ if outcome == Outcome::WorkerCrashed && permit.on_trial && !was_failing => {
+                Verdict::Deliver
+            }
             _ if tracked.request.step.is_some() => self.judge_step(now, &permit, outcome),
             _ => self.judge(now, &permit, outcome),
         };
@@ -80,7 +82,11 @@ impl Scheduler {
         let model = &mut self.models[permit.model];
         let Some(lane) = model.lane_mut(permit.server) else { return false };
         let was_measured = lane.measured;
-        lane.end(now, &permit.load, matches!(outcome, Outcome::Served | Outcome::Expired) && !permit.stuck);
+        lane.end(
+            now,
+            &permit.load,
+            matches!(outcome, Outcome::Served | Outcome::Expired) && !permit.stuck,
+        );
         let standing = &mut lane.state.standing;
         let was_failing = standing.failing;
         match outcome {
@@ -126,7 +132,9 @@ impl Scheduler {
                 history.runs += 1;
                 match outcome {
                     Outcome::Failed => history.failed_on.push(permit.server),
-                    Outcome::Crashed | Outcome::WorkerCrashed => history.suspect_in = Some(permit.server),
+                    Outcome::Crashed | Outcome::WorkerCrashed => {
+                        history.suspect_in = Some(permit.server)
+                    }
                     _ => {}
                 }
                 let has_tries = tracked.request.repeatable && history.runs < tries;
@@ -165,16 +173,24 @@ impl Scheduler {
     /// One server has served the request, so the fault was with those that failed it or hung.
     fn blame_the_others(&mut self, now: Time, winner: &Permit) {
         let tracked = &mut self.requests[winner.request];
-        let failed = std::mem::take(&mut tracked.history.failed_on).into_iter().map(|server| (server, None));
-        let earlier = tracked.attempts.iter().map(|&(id, server)| (server, self.permits[id].load.mark.sent));
-        let hung = earlier.filter(|&(_, sent)| sent < winner.load.mark.sent).map(|(server, sent)| (server, Some(sent)));
+        let failed =
+            std::mem::take(&mut tracked.history.failed_on).into_iter().map(|server| (server, None));
+        let earlier =
+            tracked.attempts.iter().map(|&(id, server)| (server, self.permits[id].load.mark.sent));
+        let hung = earlier
+            .filter(|&(_, sent)| sent < winner.load.mark.sent)
+            .map(|(server, sent)| (server, Some(sent)));
         for (server, hung_since) in failed.chain(hung).collect::<Vec<_>>() {
             let Some(lane) = self.models[winner.model].lane_mut(server) else { continue };
             let standing = &mut lane.state.standing;
             match hung_since {
                 // A silent server is out already, and comes back as a whole.
                 Some(_) if self.servers[server].health != Health::Up => {}
-                Some(sent) if standing.served_at.is_none_or(|at| at.since(sent) < 0.5 * now.since(sent)) => {
+                Some(sent)
+                    if standing
+                        .served_at
+                        .is_none_or(|at| at.since(sent) < 0.5 * now.since(sent)) =>
+                {
                     standing.eject(now);
                 }
                 _ => standing.strike(now),
@@ -184,7 +200,11 @@ impl Scheduler {
     }
 
     pub(super) fn abort_attempts(&mut self, id: RequestId, except: Option<PermitId>) {
-        let attempts = self.requests.get(id).map(|tracked| tracked.attempts.clone()).unwrap_or_default();
-        attempts.into_iter().filter(|&(permit, _)| Some(permit) != except).for_each(|(permit, _)| self.abort(permit));
+        let attempts =
+            self.requests.get(id).map(|tracked| tracked.attempts.clone()).unwrap_or_default();
+        attempts
+            .into_iter()
+            .filter(|&(permit, _)| Some(permit) != except)
+            .for_each(|(permit, _)| self.abort(permit));
     }
 }

@@ -23,7 +23,9 @@ impl Scheduler {
     pub(super) fn quarantine(&mut self, id: RequestId, origin: ServerId) {
         match self.trials.iter_mut().find(|trial| trial.origin == origin) {
             Some(trial) => trial.suspects.push_back(id),
-            None => self.trials.push(Trial { origin, suspects: [id].into(), host: None, running: None }),
+            None => {
+                self.trials.push(Trial { origin, suspects: [id].into(), host: None, running: None })
+            }
         }
         self.note_waiting(id, Wait::Quarantine);
     }
@@ -48,10 +50,15 @@ impl Scheduler {
             return false;
         }
         trial.running = None;
-        trial.suspects.retain(|&id| self.requests.get(id).is_some_and(|tracked| tracked.state == State::Held));
+        trial.suspects.retain(|&id| {
+            self.requests.get(id).is_some_and(|tracked| tracked.state == State::Held)
+        });
 
         let current = trial.host.map(|(server, _)| server);
-        let on_current = trial.suspects.iter().position(|&id| self.hosts_for(id).any(|host| Some(host) == current));
+        let on_current = trial
+            .suspects
+            .iter()
+            .position(|&id| self.hosts_for(id).any(|host| Some(host) == current));
         let Some((position, (host, since))) = on_current.zip(trial.host) else {
             let host = trial.suspects.iter().find_map(|&id| {
                 let free = self.hosts_for(id).filter(|&host| !self.servers[host].hosts_trial);
@@ -81,7 +88,8 @@ impl Scheduler {
                     && self.servers[lane.server].health == Health::Up
             };
             let any_in = model.lanes.iter().filter(usable).any(|lane| !lane.ejected);
-            let lanes = model.lanes.iter().filter(usable).filter(move |lane| !(lane.ejected && any_in));
+            let lanes =
+                model.lanes.iter().filter(usable).filter(move |lane| !(lane.ejected && any_in));
             lanes.map(|lane| lane.server).filter(|&server| !tracked.runs_on(server))
         })
     }
@@ -89,7 +97,11 @@ impl Scheduler {
     fn refuse_stranded_suspects(&mut self, now: Time, trial: &mut Trial) {
         for id in std::mem::take(&mut trial.suspects) {
             let request = &self.requests[id].request;
-            match self.models.get(request.model).is_some_and(|model| model.is_served_in(request.affinity.allowed)) {
+            match self
+                .models
+                .get(request.model)
+                .is_some_and(|model| model.is_served_in(request.affinity.allowed))
+            {
                 true => trial.suspects.push_back(id),
                 false => self.refuse(now, id, Refusal::NoModel),
             }
@@ -97,7 +109,8 @@ impl Scheduler {
     }
 
     fn move_trial(&mut self, now: Time, trial: &mut Trial, to: Option<ServerId>) {
-        let from = std::mem::replace(&mut trial.host, to.map(|server| (server, now))).map(|(server, _)| server);
+        let from = std::mem::replace(&mut trial.host, to.map(|server| (server, now)))
+            .map(|(server, _)| server);
         for (id, hosts_trial) in [(from, false), (to, true)] {
             if let Some((id, server)) = id.and_then(|id| Some((id, self.servers.get_mut(id)?))) {
                 server.hosts_trial = hosts_trial;

@@ -28,7 +28,10 @@ enum Home {
     #[default]
     None,
     /// `started` is false until the server has accepted the first step.
-    On { server: ServerId, started: bool },
+    On {
+        server: ServerId,
+        started: bool,
+    },
     Lost,
 }
 
@@ -95,7 +98,11 @@ impl Scheduler {
         }
         if let Some(lane) = sequence.server().and_then(|server| model.lane_mut(server)) {
             lane.state.sequences += 1;
-            sequence.idle_limit = lane.state.spec.sequences.map_or(REMEMBER_LOSS, |spec| spec.idle_limit.as_secs_f64());
+            sequence.idle_limit = lane
+                .state
+                .spec
+                .sequences
+                .map_or(REMEMBER_LOSS, |spec| spec.idle_limit.as_secs_f64());
         }
     }
 
@@ -113,12 +120,19 @@ impl Scheduler {
                 }
             }
             // Nothing ran and no state exists, so another server will do.
-            Outcome::Invalid | Outcome::Full | Outcome::Declined | Outcome::Unreachable if !started => {
+            Outcome::Invalid | Outcome::Full | Outcome::Declined | Outcome::Unreachable
+                if !started =>
+            {
                 self.set_home(&key, Home::None);
                 return self.judge(now, permit, outcome);
             }
             Outcome::Invalid | Outcome::Full => {}
-            Outcome::Declined | Outcome::Unreachable | Outcome::Broken | Outcome::Crashed | Outcome::WorkerCrashed | Outcome::Dropped => {
+            Outcome::Declined
+            | Outcome::Unreachable
+            | Outcome::Broken
+            | Outcome::Crashed
+            | Outcome::WorkerCrashed
+            | Outcome::Dropped => {
                 self.set_home(&key, Home::Lost);
                 self.refuse(now, id, Refusal::SequenceLost);
                 return Verdict::Discard;
@@ -151,7 +165,11 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn lose_sequences(&mut self, now: Time, is_lost: impl Fn(ModelId, ServerId) -> bool) {
+    pub(super) fn lose_sequences(
+        &mut self,
+        now: Time,
+        is_lost: impl Fn(ModelId, ServerId) -> bool,
+    ) {
         let lost = self.sequences.iter().filter(|((model, _), sequence)| {
             matches!(sequence.home, Home::On { server, started } if is_lost(*model, server)
                 && (started || sequence.current.is_none()))
@@ -165,7 +183,8 @@ impl Scheduler {
     pub(super) fn expire_sequences(&mut self, now: Time) {
         let expired = self.sequences.iter().filter(|(_, sequence)| {
             let floor = if sequence.home == Home::Lost { REMEMBER_LOSS } else { 0.0 };
-            sequence.current.is_none() && now.since(sequence.idle_since) > sequence.idle_limit.max(floor) + IDLE_MARGIN
+            sequence.current.is_none()
+                && now.since(sequence.idle_since) > sequence.idle_limit.max(floor) + IDLE_MARGIN
         });
         for key in expired.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
             self.set_home(&key, Home::None);

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use super::{Scheduler, Server};
-use crate::{Health, LaneSpec, ModelId, Refusal, ServerId, ServerSpec, Settings, Statistics, Time, lane::Lane, model::Model};
+use crate::{
+    Health, LaneSpec, ModelId, Refusal, ServerId, ServerSpec, Settings, Statistics, Time,
+    lane::Lane, model::Model,
+};
 
 impl Scheduler {
     pub fn set_settings(&mut self, now: Time, settings: Settings) {
@@ -31,7 +34,11 @@ impl Scheduler {
         if let Some(server) = self.servers.get_mut(id).filter(|server| server.spec != spec) {
             server.spec = spec;
             self.refresh_server(now, id);
-            self.models.keys().collect::<Vec<_>>().into_iter().for_each(|model| self.refuse_unserved(now, model));
+            self.models
+                .keys()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|model| self.refuse_unserved(now, model));
         }
     }
 
@@ -48,7 +55,9 @@ impl Scheduler {
     }
 
     pub fn handle_health(&mut self, now: Time, id: ServerId, health: Health) {
-        let Some(server) = self.servers.get_mut(id).filter(|server| server.health != health) else { return };
+        let Some(server) = self.servers.get_mut(id).filter(|server| server.health != health) else {
+            return;
+        };
         server.health = health;
         if matches!(health, Health::Down | Health::Silent) {
             self.lose_sequences(now, |_, server| server == id);
@@ -63,13 +72,20 @@ impl Scheduler {
     /// The least time that an empty call has taken of late.
     pub fn handle_round_trip(&mut self, now: Time, id: ServerId, round_trip: Duration) {
         let seconds = round_trip.as_secs_f64();
-        if let Some(server) = self.servers.get_mut(id).filter(|server| server.round_trip != seconds) {
+        if let Some(server) = self.servers.get_mut(id).filter(|server| server.round_trip != seconds)
+        {
             server.round_trip = seconds;
             self.refresh_server(now, id);
         }
     }
 
-    pub fn handle_statistics(&mut self, now: Time, server: ServerId, model: ModelId, statistics: &Statistics) {
+    pub fn handle_statistics(
+        &mut self,
+        now: Time,
+        server: ServerId,
+        model: ModelId,
+        statistics: &Statistics,
+    ) {
         if let Some(lane) = self.models.get_mut(model).and_then(|model| model.lane_mut(server)) {
             lane.handle_statistics(now, statistics);
             self.refresh_lane(now, model, server);
@@ -93,7 +109,9 @@ impl Scheduler {
     /// Says how a server runs a model, or that it no longer does. Requests wait for a model
     /// as long as it has a lane, even on a server that is down.
     pub fn set_lane(&mut self, now: Time, server: ServerId, id: ModelId, spec: Option<LaneSpec>) {
-        let (Some(model), Some(host)) = (self.models.get_mut(id), self.servers.get(server)) else { return };
+        let (Some(model), Some(host)) = (self.models.get_mut(id), self.servers.get(server)) else {
+            return;
+        };
         if let (Some(spec), None) = (spec, model.position(server)) {
             model.add_lane(Lane::new(server, spec));
         }
@@ -127,7 +145,8 @@ impl Scheduler {
 
     fn refuse_unserved(&mut self, now: Time, id: ModelId) {
         let model = &self.models[id];
-        let stranded = model.queues.iter().filter(|queue| !model.is_served_in(queue.class.affinity.allowed));
+        let stranded =
+            model.queues.iter().filter(|queue| !model.is_served_in(queue.class.affinity.allowed));
         for request in stranded.flat_map(|queue| queue.ids()).collect::<Vec<_>>() {
             self.refuse(now, request, Refusal::NoModel);
         }
@@ -135,7 +154,9 @@ impl Scheduler {
 
     pub(super) fn refresh_server(&mut self, now: Time, id: ServerId) {
         for model in self.models.keys().collect::<Vec<_>>() {
-            if let (Some(lane), Some(host)) = (self.models[model].lane_mut(id), self.servers.get(id)) {
+            if let (Some(lane), Some(host)) =
+                (self.models[model].lane_mut(id), self.servers.get(id))
+            {
                 lane.configure(&host.spec, host.round_trip);
                 self.refresh_lane(now, model, id);
                 self.pump(now, model);

@@ -18,9 +18,17 @@ impl Scheduler {
     pub(super) fn sweep(&mut self, now: Time) {
         let young = now.plus(-SWEEP_INTERVAL.as_secs_f64());
         let notable = |permit: &Permit| {
-            !permit.aborted && (permit.load.mark.sent < young || self.servers[permit.server].health == Health::Silent)
+            !permit.aborted
+                && (permit.load.mark.sent < young
+                    || self.servers[permit.server].health == Health::Silent)
         };
-        for id in self.permits.iter().filter(|(_, permit)| notable(permit)).map(|(id, _)| id).collect::<Vec<_>>() {
+        for id in self
+            .permits
+            .iter()
+            .filter(|(_, permit)| notable(permit))
+            .map(|(id, _)| id)
+            .collect::<Vec<_>>()
+        {
             self.inspect(now, id);
         }
         self.expire_sequences(now);
@@ -36,7 +44,8 @@ impl Scheduler {
 
     fn inspect(&mut self, now: Time, id: PermitId) {
         let permit = &self.permits[id];
-        let (request, server, age) = (permit.request, permit.server, now.since(permit.load.mark.sent));
+        let (request, server, age) =
+            (permit.request, permit.server, now.since(permit.load.mark.sent));
         let silent = self.servers[server].health == Health::Silent;
         let stuck = silent || self.is_overdue(now, permit);
         let answering = permit.answering;
@@ -52,13 +61,19 @@ impl Scheduler {
         } else if silent && tracked.request.step.is_some() {
             self.refuse(now, request, Refusal::SequenceLost);
             self.abort(id);
-        } else if silent && (answering || age > self.settings.hold.as_secs_f64()) && !tracked.request.repeatable {
+        } else if silent
+            && (answering || age > self.settings.hold.as_secs_f64())
+            && !tracked.request.repeatable
+        {
             self.refuse(now, request, Refusal::ServerLost);
             self.abort(id);
         } else if stuck && tracked.request.repeatable && tracked.state == State::Running {
-            let all_stuck = tracked.attempts.iter().all(|&(attempt, _)| self.permits[attempt].stuck);
-            let all_silent = tracked.attempts.iter().all(|&(_, on)| self.servers[on].health == Health::Silent);
-            let has_tries = tracked.history.runs + (tracked.attempts.len() as u32) < self.settings.tries;
+            let all_stuck =
+                tracked.attempts.iter().all(|&(attempt, _)| self.permits[attempt].stuck);
+            let all_silent =
+                tracked.attempts.iter().all(|&(_, on)| self.servers[on].health == Health::Silent);
+            let has_tries =
+                tracked.history.runs + (tracked.attempts.len() as u32) < self.settings.tries;
             // A request that hangs servers must not be walked through the pool.
             let may_copy = all_silent || tracked.attempts.len() < 2;
             if all_silent && !has_tries && age > self.settings.hold.as_secs_f64() {
@@ -87,8 +102,11 @@ impl Scheduler {
         // Until the model has answered once, nothing is known about its usual time.
         age > MIN_OVERDUE.max(OVERDUE_TIMES_SLOWEST * slowest)
             && slowest > 0.0
-            && model.position(permit.server).map(|position| &model.lanes[position]).is_some_and(|lane| {
-                !lane.is_streaming() && age > OVERDUE_TIMES_PREDICTED * lane.expected(&permit.load)
-            })
+            && model.position(permit.server).map(|position| &model.lanes[position]).is_some_and(
+                |lane| {
+                    !lane.is_streaming()
+                        && age > OVERDUE_TIMES_PREDICTED * lane.expected(&permit.load)
+                },
+            )
     }
 }

@@ -1,0 +1,167 @@
+//! What one server says about one version of a model, and what follows for scheduling.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use tidegate_protos::inference::{
+    ModelConfig, ModelMetadataResponse, ModelSequenceBatching, model_config::SchedulingChoice,
+    model_ensembling::Step, model_metadata_response::TensorMetadata,
+    model_sequence_batching::StrategyChoice,
+};
+use tidegate_scheduler::{Execution, LaneSpec, SequenceSpec};
+
+/// Ensembles may contain ensembles. A server that reports a cycle must not hang us.
+const MAX_NESTING: u32 = 4;
+
+#[derive(Debug, Default)]
+pub struct Description {
+    pub metadata: ModelMetadataResponse,
+    /// `None` on a server without Triton's extensions.
+    pub config: Option<ModelConfig>,
+    /// The server's own `ModelConfigResponse`, with any fields that are newer than ours.
+    pub encoded_config: Bytes,
+}
+
+// The encoding of maps varies from call to call.
+impl PartialEq for Description {
+    fn eq(&self, other: &Self) -> bool {
+        self.metadata == other.metadata && self.config == other.config
+    }
+}
+
+/// Inputs and outputs, each by name.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Signature([Vec<TensorMetadata>; 2]);
+
+impl std::fmt::Display for Signature {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [inputs, outputs] = self.0.each_ref().map(|tensors| {
+            let each = tensors
+                .iter()
+                .map(|tensor| format!("{} {} {:?}", tensor.name, tensor.datatype, tensor.shape));
+            each.collect::<Vec<_>>().join(", ")
+        });
+        write!(f, "({inputs}) -> ({outputs})")
+    }
+}
+
+impl Description {
+    pub fn signature(&self) -> Signature {
+        Signature([&self.metadata.inputs, &self.metadata.outputs].map(|tensors| {
+            let mut tensors = tensors.clone();
+            tensors.sort_by(|a, b| a.name.cmp(&b.name));
+            tensors
+        }))
+    }
+
+    fn scheduling(&self) -> Option<&SchedulingChoice> {
+        self.config.as_ref()?.scheduling_choice.as_ref()
+    }
+
+    pub fn is_decoupled(&self) -> bool {
+        self.config
+            .as_ref()
+            .and_then(|config| config.model_transaction_policy)
+            .is_some_and(|policy| policy.decoupled)
+    }
+
+    /// Whether a request's rows say too little about its cost.
+    pub fn has_variable_shapes(&self) -> bool {
+        let batched = self.config.as_ref().is_some_and(|config| config.max_batch_size > 0);
+        self.metadata.inputs.is_empty()
+            || self
+                .metadata
+                .inputs
+                .iter()
+                .any(|input| input.shape.iter().skip(batched.into()).any(|&dim| dim < 0))
+    }
+
+    pub fn default_priority(&self) -> Option<u64> {
+        match self.scheduling()? {
+            SchedulingChoice::DynamicBatching(batching) => {
+                Some(batching.default_priority_level).filter(|&level| level > 0)
+            }
+            _ => None,
+        }
+    }
+
+    pub fn gpu_ids(&self) -> impl Iterator<Item = i32> {
+        self.config
+            .iter()
+            .flat_map(|config| &config.instance_group)
+            .flat_map(|group| group.gpus.iter().copied())
+    }
+
+    /// `part` finds the description of an ensemble's step on the same server.
+    pub fn lane_spec<'a>(&self, part: &impl Fn(&Step) -> Option<&'a Description>) -> LaneSpec {
+        self.nested_spec(part, MAX_NESTING)
+    }
+
+    fn nested_spec<'a>(
+        &self,
+        part: &impl Fn(&Step) -> Option<&'a Description>,
+        depth: u32,
+    ) -> LaneSpec {
+        let mut spec = LaneSpec {
+            max_batch: 0,
+            instances: 1,
+            execution: Execution::Opaque,
+            queue_limit: None,
+            sequences: None,
+        };
+        let Some(config) = &self.config else { return spec };
+        let active = config.instance_group.iter().filter(|group| !group.passive);
+        let copies = active.map(|group| {
+            (group.count.max(1) as u32).saturating_mul(group.gpus.len().max(1) as u32)
+        });
+        spec.max_batch = config.max_batch_size.max(0) as u32;
+        spec.instances = copies.fold(0, u32::saturating_add).max(1);
+        let rows = spec.max_batch.max(1);
+        let batched = |micros| Execution::Batched { rows, delay: Duration::from_micros(micros) };
+        match self.scheduling() {
+            None => spec.execution = Execution::Serial,
+            Some(SchedulingChoice::DynamicBatching(batching)) => {
+                spec.execution = batched(batching.max_queue_delay_microseconds);
+                spec.queue_limit = batching
+                    .default_queue_policy
+                    .map(|policy| policy.max_queue_size)
+                    .filter(|&size| size > 0);
+            }
+            Some(SchedulingChoice::SequenceBatching(batching)) => {
+                spec.execution = batched(0);
+                spec.sequences = Some(sequence_spec(batching, &spec));
+            }
+            Some(SchedulingChoice::EnsembleScheduling(ensemble)) if depth > 0 => {
+                let parts = ensemble
+                    .step
+                    .iter()
+                    .filter_map(part)
+                    .map(|step| step.nested_spec(part, depth - 1));
+                spec.sequences =
+                    parts.filter_map(|step| step.sequences).reduce(|a, b| SequenceSpec {
+                        slots: a.slots.min(b.slots),
+                        idle_limit: a.idle_limit.min(b.idle_limit),
+                    });
+            }
+            Some(SchedulingChoice::EnsembleScheduling(_)) => {}
+        }
+        if self.is_decoupled() {
+            spec.execution = Execution::Streaming;
+        }
+        spec
+    }
+}
+
+fn sequence_spec(batching: &ModelSequenceBatching, spec: &LaneSpec) -> SequenceSpec {
+    let per_instance = match &batching.strategy_choice {
+        Some(StrategyChoice::Oldest(oldest)) if oldest.max_candidate_sequences > 0 => {
+            oldest.max_candidate_sequences as u32
+        }
+        _ => spec.max_batch.max(1),
+    };
+    let idle_limit = match batching.max_sequence_idle_microseconds {
+        0 => Duration::from_secs(1),
+        micros => Duration::from_micros(micros),
+    };
+    SequenceSpec { slots: per_instance.saturating_mul(spec.instances), idle_limit }
+}

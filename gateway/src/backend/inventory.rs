@@ -1,0 +1,167 @@
+//! Asks a server which models it holds.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use prost::Message;
+use tidegate_protos::{
+    Code, Status,
+    grpc::{Channel, Reply},
+    inference::{model_ensembling::Step, *},
+    method,
+};
+
+use super::Description;
+use crate::catalog::{ModelKey, Version};
+
+/// Descriptions that are read again on each poll, in case a reload has changed them.
+const REREAD_PER_POLL: usize = 4;
+/// Bounds the catalog and the metric labels, whatever a server reports.
+const MAX_MODELS: usize = 4096;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Inventory {
+    pub ready: BTreeMap<ModelKey, Arc<Description>>,
+    /// Unloaded or failed, which Triton tells apart from never heard of.
+    pub unready: BTreeSet<ModelKey>,
+    pub extensions: Vec<String>,
+}
+
+impl Inventory {
+    /// Fails as a whole if the server is stopping, so that its models do not look unloaded.
+    /// `round` picks the descriptions to read again; `None` reads them all.
+    pub async fn read(
+        channel: &Channel,
+        named: &[String],
+        known: &Inventory,
+        round: Option<usize>,
+    ) -> Result<Inventory, Status> {
+        let mut inventory =
+            Inventory { extensions: known.extensions.clone(), ..Inventory::default() };
+        if round.is_none() {
+            let metadata: ServerMetadataResponse =
+                channel.ask(method!("ServerMetadata"), &ServerMetadataRequest {}).await?;
+            inventory.extensions = metadata.extensions;
+        }
+        let listed = list(channel, named).await?;
+        let count = listed.len().max(1);
+        let stale = round.map_or(0, |round| round.wrapping_mul(REREAD_PER_POLL) % count);
+        for (position, (key, is_ready)) in listed.into_iter().enumerate() {
+            if !is_ready {
+                inventory.unready.insert(key);
+                continue;
+            }
+            let is_due = round.is_none() || (position + count - stale) % count < REREAD_PER_POLL;
+            let description = match known.ready.get(&key) {
+                Some(description) if !is_due => description.clone(),
+                _ => match describe(channel, &key).await {
+                    Ok(description) => Arc::new(description),
+                    Err(status) if status.code == Code::UNAVAILABLE => return Err(status),
+                    Err(status) => {
+                        tracing::debug!(
+                            model = key.0,
+                            error = status.message,
+                            "a listed model cannot be described"
+                        );
+                        continue;
+                    }
+                },
+            };
+            inventory.ready.insert(key, description);
+        }
+        Ok(inventory)
+    }
+
+    /// The model that an ensemble's step runs on this server.
+    pub fn part(&self, step: &Step) -> Option<&Description> {
+        let wanted = Version::new(step.model_version.to_string());
+        let mut versions = self.ready.iter().filter(|((name, _), _)| *name == step.model_name);
+        versions
+            .rfind(|((_, version), _)| step.model_version < 0 || *version == wanted)
+            .map(|(_, found)| &**found)
+    }
+
+    pub fn gpus(&self) -> u32 {
+        self.ready
+            .values()
+            .flat_map(|description| description.gpu_ids())
+            .collect::<BTreeSet<_>>()
+            .len()
+            .max(1) as u32
+    }
+
+    pub fn has_extension(&self, name: &str) -> bool {
+        self.extensions.iter().any(|extension| extension == name)
+    }
+}
+
+/// Each model and version, and whether it is ready.
+async fn list(channel: &Channel, named: &[String]) -> Result<BTreeMap<ModelKey, bool>, Status> {
+    match channel
+        .ask::<RepositoryIndexResponse>(
+            method!("RepositoryIndex"),
+            &RepositoryIndexRequest::default(),
+        )
+        .await
+    {
+        Ok(index) => {
+            // A model that was never loaded has no state. MLServer writes "State.READY".
+            let loaded =
+                index.models.into_iter().filter(|model| !model.state.is_empty()).take(MAX_MODELS);
+            let is_ready = |state: &str| state.rsplit('.').next() == Some("READY");
+            Ok(loaded
+                .map(|model| ((model.name, Version::new(model.version)), is_ready(&model.state)))
+                .collect())
+        }
+        Err(status) if status.code == Code::UNIMPLEMENTED && named.is_empty() => Err(Status::new(
+            status.code,
+            "it has no repository index; name its models in the pool's `models` key",
+        )),
+        Err(status) if status.code == Code::UNIMPLEMENTED => list_by_name(channel, named).await,
+        Err(status) => Err(status),
+    }
+}
+
+async fn list_by_name(
+    channel: &Channel,
+    named: &[String],
+) -> Result<BTreeMap<ModelKey, bool>, Status> {
+    let mut listed = BTreeMap::new();
+    for name in named {
+        let request = ModelMetadataRequest { name: name.clone(), version: String::new() };
+        let versions =
+            match channel.ask::<ModelMetadataResponse>(method!("ModelMetadata"), &request).await {
+                Ok(metadata) if metadata.versions.is_empty() => vec![String::new()],
+                Ok(metadata) => metadata.versions,
+                Err(status) if status.code == Code::UNAVAILABLE => return Err(status),
+                Err(_) => continue,
+            };
+        for version in versions.into_iter().take(MAX_MODELS.saturating_sub(listed.len())) {
+            let request = ModelReadyRequest { name: name.clone(), version };
+            let answer: ModelReadyResponse = channel.ask(method!("ModelReady"), &request).await?;
+            listed.insert((request.name, Version::new(request.version)), answer.ready);
+        }
+    }
+    Ok(listed)
+}
+
+async fn describe(channel: &Channel, (name, version): &ModelKey) -> Result<Description, Status> {
+    let request = ModelMetadataRequest { name: name.clone(), version: version.to_string() };
+    let metadata = channel.ask(method!("ModelMetadata"), &request).await?;
+    let request =
+        Reply::new(&ModelConfigRequest { name: request.name, version: request.version }).framed;
+    let reply = channel
+        .unary(method!("ModelConfig"), Default::default(), request, Reply::CONTROL_LIMIT)
+        .await?;
+    if reply.status.code == Code::UNIMPLEMENTED {
+        return Ok(Description { metadata, ..Description::default() });
+    }
+    // A copy, so that the cache does not pin the connection's read buffer.
+    let encoded_config =
+        bytes::Bytes::copy_from_slice(&reply.into_message(Reply::CONTROL_LIMIT)?.to_bytes());
+    let decoded = ModelConfigResponse::decode(&encoded_config[..])
+        .map_err(|error| Status::invalid(error.to_string()))?;
+    Ok(Description { metadata, config: decoded.config, encoded_config })
+}

@@ -1,0 +1,108 @@
+//! One inference server: connections to it, and what it says about itself.
+
+mod description;
+mod http_pool;
+mod inventory;
+mod monitor;
+
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+pub use description::{Description, Signature};
+pub use http_pool::{HttpCall, HttpPool};
+pub use inventory::Inventory;
+pub use monitor::{Monitor, watch};
+use tidegate_protos::{
+    Rope,
+    grpc::{CallError, Channel, Reply, frame},
+    method,
+};
+use tidegate_scheduler::ServerId;
+use tokio::{net::TcpStream, sync::Mutex};
+
+use crate::{
+    config::{BackendConfig, HostPort},
+    control::statistics::Ledger,
+    serve::{tune_socket, worker_index},
+};
+
+/// Long enough for two lost SYNs. A silent server's work is rescued sooner, by its probes.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Backend {
+    pub id: ServerId,
+    /// The gRPC address, by which logs and metrics know it.
+    pub name: String,
+    pub config: arc_swap::ArcSwap<BackendConfig>,
+    /// One per thread, so that no connection's lock is shared. The last is for control calls.
+    channels: Box<[Mutex<Option<Channel>>]>,
+    pub http: HttpPool,
+    pub monitor: Monitor,
+    pub ledger: Ledger,
+    /// When the last check for life began, and what it found.
+    last_check: Mutex<Option<(Instant, bool)>>,
+}
+
+impl Backend {
+    pub fn new(id: ServerId, config: BackendConfig, workers: usize) -> Arc<Backend> {
+        Arc::new(Backend {
+            id,
+            name: config.grpc.to_string(),
+            channels: (0..=workers).map(|_| Mutex::default()).collect(),
+            http: HttpPool::new(config.http.clone(), workers + 1),
+            monitor: Monitor::default(),
+            ledger: Ledger::default(),
+            last_check: Mutex::default(),
+            config: Arc::new(config).into(),
+        })
+    }
+
+    /// This thread's gRPC connection.
+    pub async fn channel(&self) -> Result<Channel, CallError> {
+        let mut slot =
+            self.channels[worker_index().unwrap_or(self.channels.len() - 1)].lock().await;
+        match slot.as_ref().filter(|channel| !channel.is_closed()) {
+            Some(channel) => Ok(channel.clone()),
+            None => Ok(slot.insert(Box::pin(self.new_channel()).await?).clone()),
+        }
+    }
+
+    async fn new_channel(&self) -> Result<Channel, CallError> {
+        let address = self.config.load().grpc.clone();
+        Channel::open(connect(&address).await?, address.authority()).await
+    }
+
+    /// Whether the server is gone, as opposed to one of its connections. Callers share a check
+    /// only if it began after they asked.
+    pub async fn is_down(&self, timeout: Duration) -> bool {
+        let asked = Instant::now();
+        let mut last = self.last_check.lock().await;
+        if let Some((_, down)) = last.filter(|&(began, _)| began >= asked) {
+            return down;
+        }
+        let began = Instant::now();
+        let answer = async { ping(&self.new_channel().await?).await };
+        let down = matches!(tokio::time::timeout(timeout, answer).await, Ok(Err(_)));
+        *last = Some((began, down));
+        down
+    }
+}
+
+/// Any status is a sign of life; only OK says that the server takes work.
+async fn ping(channel: &Channel) -> Result<Reply, CallError> {
+    channel
+        .unary(method!("ServerLive"), Default::default(), frame(Rope::default(), false), 1024)
+        .await
+}
+
+async fn connect(address: &HostPort) -> Result<TcpStream, CallError> {
+    let connected =
+        tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address.to_string())).await;
+    let stream = connected.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
+    stream
+        .inspect(tune_socket)
+        .map_err(|error| CallError::Unsent(format!("cannot connect to {address}: {error}")))
+}

@@ -1,0 +1,75 @@
+//! Which server holds which model: a snapshot for requests, and the fleet that keeps it current.
+
+mod election;
+mod fleet;
+mod version;
+mod view;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+pub use fleet::Fleet;
+use tidegate_scheduler::{ModelId, Pools};
+pub use version::{Version, leading_integer};
+pub use view::View;
+
+use crate::{
+    backend::{Backend, Description},
+    config::{ModelRule, Pool},
+    metrics::{LaneMetrics, ModelMetrics},
+};
+
+pub type ModelKey = (String, Version);
+
+#[derive(Default)]
+pub struct Catalog {
+    pub models: BTreeMap<String, Model>,
+    /// In the order of the configuration.
+    pub backends: Vec<Arc<Backend>>,
+    /// Servers that are left out for a model, because their signature differs.
+    pub conflicts: Vec<(ModelKey, Arc<Backend>)>,
+}
+
+#[derive(Default)]
+pub struct Model {
+    /// The versions that can be served or waited for, lowest first.
+    pub ready: Vec<Arc<ModelVersion>>,
+    /// Versions that a server knows and does not serve, with that server's pool.
+    pub unready: Vec<(Version, u8)>,
+    /// Likewise for servers that have been gone for longer than requests are held.
+    pub lost: Vec<(Version, u8)>,
+}
+
+pub struct ModelVersion {
+    pub id: ModelId,
+    pub name: String,
+    pub version: Version,
+    /// In the order of the configuration. Never empty.
+    pub holders: Vec<Arc<Holder>>,
+    /// Where it is held and allowed to run.
+    pub pools: Pools,
+    pub rule: ModelRule,
+    pub has_batch_dimension: bool,
+    pub has_variable_shapes: bool,
+    /// Whether a sequence id means anything to it.
+    pub may_keep_state: bool,
+    pub metrics: Arc<ModelMetrics>,
+}
+
+pub struct Holder {
+    pub backend: Arc<Backend>,
+    pub pool: Arc<Pool>,
+    pub description: Arc<Description>,
+    pub metrics: Arc<LaneMetrics>,
+}
+
+impl Catalog {
+    pub fn find(&self, (name, version): &ModelKey) -> Option<&Arc<ModelVersion>> {
+        self.models.get(name)?.ready.iter().find(|found| found.version == *version)
+    }
+}
+
+impl ModelVersion {
+    pub fn description(&self) -> &Description {
+        &self.holders[0].description
+    }
+}

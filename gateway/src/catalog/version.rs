@@ -1,0 +1,66 @@
+use std::fmt;
+
+use tidegate_protos::Status;
+
+/// A version as its server spells it: a number for Triton, anything or nothing for others.
+/// Versions are ordered by the numbers in them, so 10 is above 9 and v0.10 above v0.9.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Version {
+    numbers: Vec<u64>,
+    text: String,
+}
+
+impl Version {
+    pub fn new(text: String) -> Version {
+        let numbers = text
+            .split(|c: char| !c.is_ascii_digit())
+            .filter_map(|digits| digits.parse().ok())
+            .collect();
+        Version { numbers, text }
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// Reads a requested version as Triton does: the leading number counts, so "01" is 1.
+    pub fn requested(text: &str) -> Result<Option<Version>, Status> {
+        const RULE: &str = "version should be an integral value > 0";
+        match leading_integer(text) {
+            _ if text.is_empty() => Ok(None),
+            Some(number @ 0..) => Ok(Some(Version::new(number.to_string()))),
+            Some(number) => {
+                Err(Status::invalid(format!("invalid model version specified '{number}' , {RULE}")))
+            }
+            None => Err(Status::invalid(format!(
+                "failed to get model version from specified version string '{text}' (details: stol), {RULE}"
+            ))),
+        }
+    }
+}
+
+/// The number at the start of `text`, as C reads it.
+pub fn leading_integer(text: &str) -> Option<i64> {
+    let text = text.trim_ascii_start();
+    let sign = usize::from(text.starts_with(['+', '-']));
+    text[..sign + text[sign..].bytes().take_while(u8::is_ascii_digit).count()].parse().ok()
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.text.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_are_ordered_by_value() {
+        for pair in [["9", "10"], ["", "1"], ["v0.9.1", "v0.10.0"]] {
+            let [lower, higher] = pair.map(|text| Version::new(text.into()));
+            assert!(lower < higher, "{pair:?}");
+        }
+    }
+}

@@ -1,0 +1,87 @@
+use std::sync::Arc;
+
+use tidegate_protos::{Code, Status};
+use tidegate_scheduler::Pools;
+
+use super::{Catalog, Holder, ModelVersion, Version};
+use crate::backend::Backend;
+
+/// The part of the catalog that one client can reach.
+pub struct View {
+    pub catalog: Arc<Catalog>,
+    pub pools: Pools,
+}
+
+impl View {
+    fn reaches(&self, version: &ModelVersion) -> bool {
+        version.pools.0 & self.pools.0 != 0
+    }
+
+    pub fn versions(&self) -> impl Iterator<Item = &Arc<ModelVersion>> {
+        self.catalog
+            .models
+            .values()
+            .flat_map(|model| &model.ready)
+            .filter(|version| self.reaches(version))
+    }
+
+    pub fn versions_of<'a>(
+        &'a self,
+        name: &str,
+    ) -> impl DoubleEndedIterator<Item = &'a Arc<ModelVersion>> + use<'a> {
+        let ready = self.catalog.models.get(name).map_or(&[][..], |model| &model.ready);
+        ready.iter().filter(|version| self.reaches(version))
+    }
+
+    pub fn holders<'a>(
+        &self,
+        version: &'a ModelVersion,
+    ) -> impl Iterator<Item = &'a Arc<Holder>> + use<'a> {
+        let pools = Pools(self.pools.0 & version.pools.0);
+        version.holders.iter().filter(move |holder| pools.contains(holder.pool.index))
+    }
+
+    pub fn backends(&self) -> impl Iterator<Item = &Arc<Backend>> {
+        self.catalog
+            .backends
+            .iter()
+            .filter(|backend| self.pools.contains(backend.config.load().pool.index))
+    }
+
+    /// The version that a request means, or the error that one Triton with all the models would give.
+    pub fn resolve(&self, name: &str, version: &str) -> Result<&Arc<ModelVersion>, Status> {
+        let find = |text: &str| {
+            self.versions_of(name).rfind(|found| text.is_empty() || found.version.as_str() == text)
+        };
+        if let Some(found) = find(version) {
+            return Ok(found);
+        }
+        let wanted = Version::requested(version)?;
+        if let Some(found) = wanted.as_ref().and_then(|wanted| find(wanted.as_str())) {
+            return Ok(found);
+        }
+
+        let model = self.catalog.models.get(name);
+        let has = |versions: &[(Version, u8)], wanted: Option<&Version>| {
+            versions.iter().any(|(known, pool)| {
+                self.pools.contains(*pool) && wanted.is_none_or(|wanted| wanted == known)
+            })
+        };
+        let (unready, lost) =
+            model.map_or((&[][..], &[][..]), |model| (&model.unready, &model.lost));
+        let is_known = has(unready, None) || has(lost, None) || find("").is_some();
+        let error = |code, what: &str| Status::unknown_model(code, name, what);
+        Err(match &wanted {
+            _ if has(lost, wanted.as_ref()) => error(
+                Code::UNAVAILABLE,
+                "has no available versions: its servers were lost and have not come back",
+            ),
+            _ if !is_known => error(Code::NOT_FOUND, "is not found"),
+            None => error(Code::NOT_FOUND, "has no available versions"),
+            Some(version) if has(unready, Some(version)) => {
+                error(Code::UNAVAILABLE, &format!("version {version} is not at ready state"))
+            }
+            Some(version) => error(Code::NOT_FOUND, &format!("version {version} is not found")),
+        })
+    }
+}

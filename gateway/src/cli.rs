@@ -1,0 +1,69 @@
+use std::{ffi::OsString, process::ExitCode};
+
+use clap::Parser;
+
+use crate::{
+    config::{Config, Source},
+    serve,
+};
+
+/// A drop-in Triton endpoint that keeps mixed GPU pools full and hides server faults.
+#[derive(Parser)]
+#[command(name = "tidegate", version)]
+enum Command {
+    /// Serve Triton's gRPC and HTTP APIs in front of the backends
+    Serve(ServeOptions),
+    /// Check a configuration without serving
+    Check(Source),
+}
+
+#[derive(Parser)]
+pub struct ServeOptions {
+    #[command(flatten)]
+    pub source: Source,
+    /// Threads that serve connections [default: one per core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub workers: Option<u16>,
+    /// The least important messages to log: error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log_level: tracing::Level,
+}
+
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let result = match Command::parse_from(arguments) {
+        Command::Serve(options) => {
+            log_to_stderr(options.log_level);
+            serve::until_signalled(options)
+        }
+        Command::Check(source) => check(&source),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn log_to_stderr(level: tracing::Level) {
+    use tracing_subscriber::{filter::Targets, prelude::*};
+    let format = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
+    tracing_subscriber::registry()
+        .with(Targets::new().with_target("tidegate", level))
+        .with(format)
+        .init();
+}
+
+fn check(source: &Source) -> anyhow::Result<()> {
+    let config = Config::load(source, None)?;
+    for endpoint in &config.endpoints {
+        let [http, grpc, metrics] = endpoint.listeners.each_ref().map(|listener| listener.address);
+        println!("endpoint {}: http {http}, grpc {grpc}, metrics {metrics}", endpoint.name);
+    }
+    for backend in &config.backends {
+        println!("pool {}: grpc {}, http {}", backend.pool.name, backend.grpc, backend.http);
+    }
+    println!("The configuration is valid.");
+    Ok(())
+}

@@ -1,0 +1,152 @@
+//! The TOML file, as written.
+
+use std::{fmt, num::NonZeroU32, path::PathBuf};
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, MapAccess, value::MapAccessDeserializer},
+};
+use toml::Spanned;
+
+use super::units::{Size, Span};
+
+pub type Names = Vec<Spanned<String>>;
+
+/// Named tables, in the order in which they were written.
+#[derive(Default)]
+pub struct Tables<T>(pub Vec<(Spanned<String>, T)>);
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct File {
+    pub endpoints: Tables<Endpoint>,
+    pub pools: Tables<Pool>,
+    pub models: Tables<Model>,
+    pub scheduling: Scheduling,
+    pub health: Health,
+    pub limits: Limits,
+    pub control: Control,
+    pub trace: Trace,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table such as [endpoints.main]")]
+pub struct Endpoint {
+    pub http: Option<Spanned<String>>,
+    pub grpc: Option<Spanned<String>>,
+    pub metrics: Option<Spanned<String>>,
+    pub pools: Names,
+    pub prefer: Names,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table such as [pools.t4]")]
+pub struct Pool {
+    pub backends: Vec<Spanned<Backend>>,
+    pub window: Option<NonZeroU32>,
+    pub models: Vec<String>,
+}
+
+pub struct Backend(pub BackendTable);
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BackendTable {
+    pub grpc: String,
+    pub http: Option<String>,
+    pub metrics: Option<String>,
+    pub gpus: Option<NonZeroU32>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table such as [models.deepmet]")]
+pub struct Model {
+    pub retry_executed: Option<bool>,
+    pub pools: Names,
+    pub prefer: Names,
+    pub migrate_after: Option<Span>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Scheduling {
+    pub policy: Option<PolicyName>,
+    pub hold: Option<Span>,
+    pub tries: Option<NonZeroU32>,
+    pub migrate_after: Option<Span>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum PolicyName {
+    EarliestFinish,
+    RoundRobin,
+    LeastRequest,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Health {
+    pub interval: Option<Spanned<Span>>,
+    pub timeout: Option<Spanned<Span>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub message_size: Option<Spanned<Size>>,
+    pub memory: Option<Spanned<Size>>,
+    pub connections: Option<NonZeroU32>,
+    pub streams: Option<NonZeroU32>,
+    pub json_depth: Option<NonZeroU32>,
+    pub slow_peer: Option<Spanned<Span>>,
+    pub shutdown: Option<Span>,
+}
+
+/// What clients may change on the servers.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Control {
+    pub models: bool,
+    pub settings: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Trace {
+    pub file: Option<Spanned<PathBuf>>,
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Tables<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let tables = std::collections::BTreeMap::<Spanned<String>, T>::deserialize(deserializer)?;
+        let mut tables: Vec<_> = tables.into_iter().collect();
+        tables.sort_by_key(|(name, _)| name.span().start);
+        Ok(Tables(tables))
+    }
+}
+
+// An untagged enum would hide which key of the table is wrong.
+impl<'de> Deserialize<'de> for Backend {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Visitor;
+
+        impl<'de> de::Visitor<'de> for Visitor {
+            type Value = BackendTable;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("\"HOST:PORT\" or { grpc = \"HOST:PORT\", http = \"HOST:PORT\" }")
+            }
+
+            fn visit_str<E: de::Error>(self, grpc: &str) -> Result<BackendTable, E> {
+                Ok(BackendTable { grpc: grpc.into(), ..BackendTable::default() })
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<BackendTable, A::Error> {
+                BackendTable::deserialize(MapAccessDeserializer::new(map))
+            }
+        }
+
+        deserializer.deserialize_any(Visitor).map(Backend)
+    }
+}

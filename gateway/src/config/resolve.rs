@@ -1,0 +1,293 @@
+//! Checks the file and the flags together, and fills in the defaults.
+
+use std::{num::NonZeroU32, sync::Arc, time::Duration};
+
+use tidegate_scheduler::{Affinity, Policy, Pools, Settings};
+use toml::Spanned;
+
+use super::{
+    BackendConfig, Config, ConfigError, Endpoint, HealthChecks, HostPort, Limits, Listen,
+    ModelRule, Origin, Pool, Protocol, Source,
+    file::{self, File, PolicyName},
+    text::Text,
+    units::Span,
+};
+
+type Result<T> = std::result::Result<T, ConfigError>;
+
+const MAIN_ENDPOINT: &str = "main";
+const DEFAULT_POOL: &str = "default";
+/// gRPC's own limit.
+const LARGEST_MESSAGE: usize = i32::MAX as usize;
+
+pub fn resolve(text: &Text, source: &Source, previous: Option<&Config>) -> Result<Config> {
+    let file: File = text.parse()?;
+    let mut resolver = Resolver { text, source, previous, pools: Vec::new(), backends: Vec::new() };
+    resolver.add_backends(file.pools)?;
+
+    let migrate_after =
+        file.scheduling.migrate_after.map_or(Duration::from_millis(100), |span| span.0);
+    let default_rule =
+        ModelRule { retry_executed: true, affinity: Affinity { migrate_after, ..Affinity::ANY } };
+    let models = file.models.0.into_iter().map(|(name, model)| {
+        let migrate_after = model.migrate_after.map_or(migrate_after, |span| span.0);
+        let affinity =
+            Affinity { migrate_after, ..resolver.affinity(&model.pools, &model.prefer)? };
+        Ok((
+            name.into_inner(),
+            ModelRule { retry_executed: model.retry_executed.unwrap_or(true), affinity },
+        ))
+    });
+    let defaults = Settings::default();
+    let scheduling = Settings {
+        policy: match source.policy.or(file.scheduling.policy) {
+            None | Some(PolicyName::EarliestFinish) => Policy::EarliestFinish,
+            Some(PolicyName::RoundRobin) => Policy::RoundRobin,
+            Some(PolicyName::LeastRequest) => Policy::LeastRequest,
+        },
+        tries: file.scheduling.tries.map_or(defaults.tries, NonZeroU32::get),
+        hold: file.scheduling.hold.map_or(defaults.hold, |span| span.0),
+    };
+    Ok(Config {
+        models: models.collect::<Result<_>>()?,
+        default_rule,
+        endpoints: resolver.endpoints(file.endpoints)?,
+        scheduling,
+        health: HealthChecks {
+            interval: resolver.positive(file.health.interval, Duration::from_millis(500))?,
+            timeout: resolver.positive(file.health.timeout, Duration::from_secs(2))?,
+        },
+        limits: resolver.limits(file.limits)?,
+        control: file.control,
+        trace_file: file.trace.file.map(|path| {
+            (text.path.with_file_name("").join(path.get_ref()), text.origin(path.span()))
+        }),
+        pools: resolver.pools,
+        backends: resolver.backends,
+    })
+}
+
+struct Resolver<'a> {
+    text: &'a Text,
+    source: &'a Source,
+    previous: Option<&'a Config>,
+    pools: Vec<Arc<Pool>>,
+    backends: Vec<BackendConfig>,
+}
+
+impl Resolver<'_> {
+    fn add_backends(&mut self, pools: file::Tables<file::Pool>) -> Result<()> {
+        let mut origins = Vec::new();
+        for (name, table) in pools.0 {
+            let origin = self.text.origin(name.span());
+            let pool = self.add_pool(name.get_ref(), &table, &origin)?;
+            for backend in table.backends {
+                self.add_backend(&pool, &backend.get_ref().0, &self.text.origin(backend.span()))?;
+            }
+            origins.push((pool, origin));
+        }
+        for flag in &self.source.backend {
+            let origin = Origin("--backend".into());
+            let (name, grpc) = flag.split_once('=').unwrap_or((DEFAULT_POOL, flag));
+            let pool = match self.pools.iter().find(|pool| pool.name == name) {
+                Some(pool) => pool.clone(),
+                None => self.add_pool(name, &file::Pool::default(), &origin)?,
+            };
+            self.add_backend(
+                &pool,
+                &file::BackendTable { grpc: grpc.into(), ..Default::default() },
+                &origin,
+            )?;
+        }
+        if let Some((pool, origin)) =
+            origins.iter().find(|(pool, _)| self.backends.iter().all(|b| b.pool != *pool))
+        {
+            let error = origin.error(format_args!("pool `{}` has no backends", pool.name));
+            return Err(error.fix("add backends = [\"HOST:8001\"]"));
+        }
+        if self.backends.is_empty() {
+            let origin = if self.source.config.is_some() {
+                self.text.origin(0..0)
+            } else {
+                Origin("tidegate".into())
+            };
+            return Err(origin
+                .error("there are no backends")
+                .fix("pass --backend HOST:8001, or add a [pools.NAME] table"));
+        }
+        Ok(())
+    }
+
+    fn add_pool(&mut self, name: &str, table: &file::Pool, origin: &Origin) -> Result<Arc<Pool>> {
+        check_name(name, origin)?;
+        let before = self.previous.map_or(&[][..], |config| &config.pools);
+        let is_free =
+            |index: &u8| before.iter().chain(&self.pools).all(|pool| pool.index != *index);
+        let kept = before.iter().find(|pool| pool.name == name).map(|pool| pool.index);
+        let index = kept.or_else(|| (0..Pools::MAX_COUNT as u8).find(is_free));
+        let index = index.ok_or_else(|| {
+            origin.error(format_args!("there are more than {} pools", Pools::MAX_COUNT))
+        })?;
+        let window = table.window.map(NonZeroU32::get);
+        let pool =
+            Arc::new(Pool { name: name.into(), index, window, models: table.models.clone() });
+        self.pools.push(pool.clone());
+        Ok(pool)
+    }
+
+    fn add_backend(
+        &mut self,
+        pool: &Arc<Pool>,
+        table: &file::BackendTable,
+        origin: &Origin,
+    ) -> Result<()> {
+        let parse = |text: &str| match HostPort::parse(text, origin)? {
+            address if address.port() == 0 => {
+                Err(origin.error("a backend cannot have port 0").fix("Triton's gRPC port is 8001"))
+            }
+            address => Ok(address),
+        };
+        let grpc = parse(&table.grpc)?;
+        if let Some(twin) = self.backends.iter().find(|backend| backend.grpc == grpc) {
+            let error =
+                origin.error(format_args!("`{grpc}` is already in pool `{}`", twin.pool.name));
+            return Err(error.fix("list each server once"));
+        }
+        self.backends.push(BackendConfig {
+            pool: pool.clone(),
+            http: table.http.as_deref().map_or(Ok(grpc.neighbour(-1)), parse)?,
+            metrics: table.metrics.as_deref().map_or(Ok(grpc.neighbour(1)), parse)?,
+            gpus: table.gpus.map(NonZeroU32::get),
+            grpc,
+        });
+        Ok(())
+    }
+
+    fn pool_set(&self, names: &file::Names) -> Result<Pools> {
+        let mut bits = 0;
+        for name in names {
+            let Some(pool) = self.pools.iter().find(|pool| pool.name == *name.get_ref()) else {
+                let error =
+                    self.text.origin(name.span()).error(format_args!("there is no pool `{name}`"));
+                return Err(
+                    error.suggest(name.get_ref(), self.pools.iter().map(|pool| pool.name.as_str()))
+                );
+            };
+            bits |= 1 << pool.index;
+        }
+        Ok(if names.is_empty() { Pools::ALL } else { Pools(bits) })
+    }
+
+    fn affinity(&self, pools: &file::Names, prefer: &file::Names) -> Result<Affinity> {
+        let (allowed, preferred) = (self.pool_set(pools)?, self.pool_set(prefer)?);
+        match prefer.first() {
+            Some(name) if preferred.0 & !allowed.0 != 0 => Err(self
+                .text
+                .origin(name.span())
+                .error("`prefer` names a pool that `pools` leaves out")
+                .fix("add it to `pools`")),
+            _ => Ok(Affinity { allowed, preferred, ..Affinity::ANY }),
+        }
+    }
+
+    fn endpoints(&self, mut tables: file::Tables<file::Endpoint>) -> Result<Vec<Endpoint>> {
+        if tables.0.is_empty() {
+            tables.0.push((Spanned::new(0..0, MAIN_ENDPOINT.into()), file::Endpoint::default()));
+        }
+        // The flags apply to `main`, or else to the first.
+        let flagged =
+            tables.0.iter().position(|(name, _)| name.get_ref() == MAIN_ENDPOINT).unwrap_or(0);
+        let mut taken: Vec<Listen> = Vec::new();
+        let endpoints = tables.0.iter().enumerate().map(|(position, (name, table))| {
+            check_name(name.get_ref(), &self.text.origin(name.span()))?;
+            let mut listen = |protocol: Protocol,
+                              flag: &Option<String>,
+                              key: &Option<Spanned<String>>,
+                              port: u16| {
+                let (text, origin) = match (flag.as_ref().filter(|_| position == flagged), key) {
+                    (Some(flag), _) => (flag.clone(), Origin(format!("--{}", protocol.name()))),
+                    (None, Some(key)) => (key.get_ref().clone(), self.text.origin(key.span())),
+                    (None, None) if name.span().is_empty() => {
+                        (format!("127.0.0.1:{port}"), Origin("the defaults".into()))
+                    }
+                    (None, None) => (format!("127.0.0.1:{port}"), self.text.origin(name.span())),
+                };
+                let address = HostPort::parse(&text, &origin)?.to_listen(&origin)?;
+                if let Some(first) =
+                    taken.iter().find(|other| other.address == address && address.port() != 0)
+                {
+                    let error = origin
+                        .error(format_args!("{address} is already in use at {}", first.origin.0));
+                    return Err(error.fix(format_args!(
+                        "give `{}` of endpoint `{name}` its own address",
+                        protocol.name()
+                    )));
+                }
+                taken.push(Listen { protocol, address, origin: origin.clone() });
+                Ok(Listen { protocol, address, origin })
+            };
+            let listeners = [
+                listen(Protocol::Http, &self.source.http, &table.http, 8000)?,
+                listen(Protocol::Grpc, &self.source.grpc, &table.grpc, 8001)?,
+                listen(Protocol::Metrics, &self.source.metrics, &table.metrics, 8002)?,
+            ];
+            Ok(Endpoint {
+                name: name.get_ref().clone(),
+                listeners,
+                affinity: self.affinity(&table.pools, &table.prefer)?,
+            })
+        });
+        endpoints.collect()
+    }
+
+    fn positive(&self, span: Option<Spanned<Span>>, default: Duration) -> Result<Duration> {
+        match span {
+            Some(span) if span.get_ref().0.is_zero() => {
+                Err(self.text.origin(span.span()).error("this time must be more than zero"))
+            }
+            span => Ok(span.map_or(default, |span| span.get_ref().0)),
+        }
+    }
+
+    fn limits(&self, limits: file::Limits) -> Result<Limits> {
+        let message_size = limits.message_size.as_ref().map_or(256 << 20, |size| size.get_ref().0);
+        if let Some(size) =
+            limits.message_size.filter(|_| !(1024..=LARGEST_MESSAGE + 1).contains(&message_size))
+        {
+            return Err(self
+                .text
+                .origin(size.span())
+                .error("`message_size` must be between 1KiB and 2GiB"));
+        }
+        let least_memory = 2 * message_size;
+        let memory =
+            limits.memory.as_ref().map_or(least_memory.max(2 << 30), |size| size.get_ref().0);
+        if let Some(size) = limits.memory.filter(|_| memory < least_memory) {
+            let error =
+                self.text.origin(size.span()).error("`memory` is less than twice `message_size`");
+            return Err(error.fix(format_args!(
+                "raise it to {}, or lower `message_size`",
+                bytesize::ByteSize(least_memory as u64)
+            )));
+        }
+        Ok(Limits {
+            message_size: message_size.min(LARGEST_MESSAGE),
+            memory,
+            connections: limits.connections.map_or(16_384, NonZeroU32::get) as usize,
+            streams: limits.streams.map_or(1024, NonZeroU32::get),
+            json_depth: limits.json_depth.map_or(100, NonZeroU32::get) as usize,
+            slow_peer: self.positive(limits.slow_peer, Duration::from_secs(30))?,
+            shutdown: limits.shutdown.map_or(Duration::from_secs(300), |span| span.0),
+        })
+    }
+}
+
+/// Names go into headers and metric labels.
+fn check_name(name: &str, origin: &Origin) -> Result<()> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    if is_plain && (1..=64).contains(&name.len()) {
+        return Ok(());
+    }
+    let error = origin.error(format_args!("`{}` cannot be a name", name.escape_debug()));
+    Err(error.fix("use 1 to 64 letters, digits, `-`, `_` and `.`"))
+}

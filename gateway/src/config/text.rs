@@ -1,0 +1,83 @@
+//! Reads the file as people save it, and points at its lines.
+
+use std::{
+    ops::Range,
+    path::{Path, PathBuf},
+};
+
+use serde::de::DeserializeOwned;
+
+use super::{ConfigError, Origin};
+
+#[derive(Debug, Default)]
+pub struct Text {
+    pub path: PathBuf,
+    content: String,
+}
+
+impl Text {
+    pub fn read(path: &Path) -> Result<Text, ConfigError> {
+        let unreadable = |error| {
+            Origin(path.display().to_string()).error(format_args!("cannot be read: {error}"))
+        };
+        Ok(Text::new(path, &std::fs::read(path).map_err(unreadable)?))
+    }
+
+    pub fn new(path: &Path, bytes: &[u8]) -> Text {
+        let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+            String::from_utf16_lossy(
+                &bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>(),
+            )
+        };
+        let content = match bytes {
+            [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+            [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+            // Another encoding is harmless in comments. In a name, the name's own check fails.
+            [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
+        };
+        Text { path: path.into(), content: content.replace("\r\n", "\n").replace('\r', "\n") }
+    }
+
+    pub fn origin(&self, span: Range<usize>) -> Origin {
+        Origin(format!("{}:{}", self.path.display(), self.line_index(span.start) + 1))
+    }
+
+    fn line_index(&self, offset: usize) -> usize {
+        self.content.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, ConfigError> {
+        toml::from_str(&self.content).map_err(|error| self.explain(&error))
+    }
+
+    fn explain(&self, error: &toml::de::Error) -> ConfigError {
+        let span = error.span().unwrap_or_default();
+        let line = self.content.lines().nth(self.line_index(span.start)).unwrap_or_default();
+        let (origin, message) = (self.origin(span), error.message());
+        // serde puts the given name, and then the known ones, in backticks.
+        let mut names = message.split('`').skip(1).step_by(2);
+        for (prefix, noun) in [("unknown field", "key"), ("unknown variant", "value")] {
+            if message.starts_with(prefix) {
+                let given = names.next().unwrap_or_default();
+                return origin
+                    .error(format_args!("unknown {noun} `{given}`"))
+                    .suggest(given, names);
+            }
+        }
+        let error = origin.error(message);
+        if line.contains(['“', '”', '‘', '’']) {
+            error.fix("replace the curly quotes with straight ones (\")")
+        } else if line.contains('\u{a0}') {
+            error.fix("replace the non-breaking spaces with plain ones")
+        } else if message.contains("expected a sequence") {
+            error.fix("write a list, in square brackets")
+        } else if !line.contains(['"', '\''])
+            && line.contains('=')
+            && !message.contains("duplicate")
+        {
+            error.fix("text, addresses, times and sizes go in double quotes")
+        } else {
+            error
+        }
+    }
+}

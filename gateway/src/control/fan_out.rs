@@ -1,0 +1,142 @@
+//! Calls that the servers answer themselves: reads from one, changes on all.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use tidegate_protos::{Code, Status};
+
+use crate::{backend::Backend, gateway::Client};
+
+/// What a change is about.
+#[derive(Clone, Copy)]
+pub enum Subject<'a> {
+    Models,
+    /// Trace or log settings, of one model or, if empty, of the server.
+    Settings(&'a str),
+}
+
+/// Servers that have the model if any does; the rest would only say that they lack it.
+fn servers_for(client: &Client, model: &str) -> Vec<Arc<Backend>> {
+    let view = client.view();
+    let holds = |backend: &&Arc<Backend>| {
+        backend.monitor.inventory().ready.keys().any(|(name, _)| name == model)
+    };
+    let holders: Vec<_> = view.backends().filter(holds).cloned().collect();
+    if holders.is_empty() { view.backends().cloned().collect() } else { holders }
+}
+
+fn has_settings(backend: &Backend) -> bool {
+    let inventory = backend.monitor.inventory();
+    inventory.has_extension("trace") || inventory.has_extension("logging")
+}
+
+/// Sends a call to one server or, if it `changes` something, to all.
+pub async fn forward<T, F>(
+    client: &Client,
+    subject: Subject<'_>,
+    changes: bool,
+    send: impl Fn(Arc<Backend>) -> F,
+) -> Result<T, Status>
+where
+    F: Future<Output = Result<T, Status>>,
+{
+    match subject {
+        Subject::Settings(model) if !changes => read_settings(client, model, send).await,
+        _ => change(client, subject, send).await,
+    }
+}
+
+/// The answer of the first server that gives one.
+async fn read_settings<T, F>(
+    client: &Client,
+    model: &str,
+    ask: impl Fn(Arc<Backend>) -> F,
+) -> Result<T, Status>
+where
+    F: Future<Output = Result<T, Status>>,
+{
+    let timeout = client.gateway.config.load().health.timeout;
+    for backend in servers_for(client, model)
+        .into_iter()
+        .filter(|backend| backend.monitor.is_up() && has_settings(backend))
+    {
+        match tokio::time::timeout(timeout, ask(backend)).await {
+            Ok(Err(status)) if status.code == Code::UNAVAILABLE => {}
+            Ok(answer) => return answer,
+            Err(_) => {}
+        }
+    }
+    Err(Status::unavailable("no server that has trace and log settings is up"))
+}
+
+/// Makes a change on every server. It is not atomic, so a failure says what happened on each.
+async fn change<T, F>(
+    client: &Client,
+    subject: Subject<'_>,
+    apply: impl Fn(Arc<Backend>) -> F,
+) -> Result<T, Status>
+where
+    F: Future<Output = Result<T, Status>>,
+{
+    let config = client.gateway.config.load_full();
+    let servers = match subject {
+        Subject::Models if config.control.models => servers_for(client, ""),
+        Subject::Settings(model) if config.control.settings => {
+            servers_for(client, model).into_iter().filter(|backend| has_settings(backend)).collect()
+        }
+        Subject::Models => return Err(not_allowed("explicit model load / unload", "models")),
+        Subject::Settings(_) => {
+            return Err(not_allowed("changing trace or log settings", "settings"));
+        }
+    };
+    let results = join_all(servers.iter().map(|backend| async {
+        // A load may take minutes, so only the server's loss ends the wait.
+        let result = tokio::select! {
+            biased;
+            () = lost(backend) => Err(Status::unavailable("the server is down")),
+            result = apply(backend.clone()) => result,
+        };
+        if matches!(subject, Subject::Models) {
+            let _ = tokio::time::timeout(2 * config.health.timeout, backend.monitor.survey()).await;
+        }
+        result
+    }));
+    summarise(servers.iter().map(|backend| backend.name.as_str()), results.await)
+}
+
+async fn lost(backend: &Backend) {
+    while backend.monitor.is_up() {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+fn not_allowed(what: &str, key: &str) -> Status {
+    Status::unavailable(format!(
+        "{what} is not allowed through this gateway; its operator can set `{key} = true` under [control]"
+    ))
+}
+
+/// Where all servers agree, the client gets their own answer.
+fn summarise<'a, T>(
+    names: impl Iterator<Item = &'a str>,
+    results: Vec<Result<T, Status>>,
+) -> Result<T, Status> {
+    let errors: Vec<_> = results.iter().filter_map(|result| result.as_ref().err()).collect();
+    let Some(&first) = errors
+        .first()
+        .filter(|&first| errors.len() < results.len() || errors.iter().any(|error| error != first))
+    else {
+        return results
+            .into_iter()
+            .next()
+            .unwrap_or_else(|| Err(Status::unavailable("no server takes this change")));
+    };
+    let each = names.zip(&results).map(|(name, result)| {
+        format!("{name}: {}", result.as_ref().map_or_else(|e| &*e.message, |_| "done"))
+    });
+    let each = each.collect::<Vec<_>>().join("; ");
+    Err(Status::new(
+        first.code,
+        format!("failed on {} of {} servers: {each}", errors.len(), results.len()),
+    ))
+}

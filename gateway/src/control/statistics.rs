@@ -1,0 +1,193 @@
+//! Statistics merged over servers. The totals are sums of changes, never of the servers' own
+//! totals, so that they cannot fall when a server restarts or leaves.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tidegate_protos::{
+    Status,
+    inference::{ModelStatistics, ModelStatisticsRequest, ModelStatisticsResponse},
+    method,
+};
+
+use super::counters;
+use crate::{
+    backend::Backend,
+    catalog::{ModelKey, Version},
+    gateway::{Client, Gateway},
+};
+
+/// How often a server with traffic is asked, so that the scheduler follows its speed.
+const POLL: Duration = Duration::from_millis(200);
+/// Thousands of jobs may ask around every event, and Triton answers on one thread.
+const MIN_GAP: Duration = Duration::from_millis(10);
+/// Above this, the totals of models that are no longer served are forgotten.
+const MAX_TOTALS: usize = 8192;
+
+#[derive(Default)]
+pub struct Totals(Mutex<BTreeMap<ModelKey, ModelStatistics>>);
+
+/// One server's last readings. Its lock keeps them in order.
+#[derive(Default)]
+pub struct Ledger(tokio::sync::Mutex<Readings>);
+
+#[derive(Default)]
+struct Readings {
+    last: BTreeMap<ModelKey, ModelStatistics>,
+    /// When each model was last asked for; the empty name stands for all.
+    asked: HashMap<String, Instant>,
+}
+
+/// Answers `ModelStatistics` with figures at least as new as the call.
+pub async fn merged(
+    client: &Client,
+    name: &str,
+    version: &str,
+) -> Result<ModelStatisticsResponse, Status> {
+    let (gateway, view) = (&*client.gateway, client.view());
+    let models: Vec<_> = match (name, version) {
+        ("", _) => view.versions().collect(),
+        (_, "") => view.versions_of(name).collect(),
+        _ => view
+            .resolve(name, version)
+            .map(|model| vec![model])
+            .or_else(|_| Version::requested(version).map(|_| Vec::new()))?,
+    };
+    if models.is_empty() && !name.is_empty() {
+        return Err(Status::invalid(match view.versions_of(name).next() {
+            None => format!("requested model '{name}' is not available"),
+            Some(_) => format!("requested model version is not available for model '{name}'"),
+        }));
+    }
+    let backends: BTreeMap<_, _> = models
+        .iter()
+        .flat_map(|model| &model.holders)
+        .map(|holder| (holder.backend.id, &holder.backend))
+        .collect();
+    let timeout = gateway.config.load().health.timeout;
+    // On a task of its own, a reading is neither lost nor repeated if this client hangs up.
+    join_all(backends.into_values().map(|backend| {
+        let (gateway, backend, name) = (client.gateway.clone(), backend.clone(), name.to_owned());
+        tokio::time::timeout(
+            timeout,
+            tokio::spawn(async move { refresh(&gateway, &backend, &name).await }),
+        )
+    }))
+    .await;
+
+    let totals = gateway.statistics.0.lock();
+    let entries = models.iter().map(|model| {
+        // Clients read the first entry unchecked, so a known model always has one.
+        let mut entry = ModelStatistics {
+            name: model.name.clone(),
+            version: model.version.to_string(),
+            ..Default::default()
+        };
+        counters::add(
+            &mut entry,
+            totals
+                .get(&(model.name.clone(), model.version.clone()))
+                .unwrap_or(&ModelStatistics::default()),
+        );
+        entry
+    });
+    Ok(ModelStatisticsResponse { model_stats: entries.collect() })
+}
+
+/// Polls the models to which requests have been sent. Runs until it is dropped.
+pub async fn follow(gateway: &Gateway, backend: &Backend) {
+    let mut sent: HashMap<String, u64> = HashMap::new();
+    loop {
+        tokio::time::sleep(POLL).await;
+        let (catalog, inventory) = (gateway.catalog.load_full(), backend.monitor.inventory());
+        let mut now_sent = HashMap::new();
+        for (name, _) in inventory.ready.keys() {
+            let holders = catalog
+                .models
+                .get(name)
+                .into_iter()
+                .flat_map(|model| &model.ready)
+                .flat_map(|model| &model.holders);
+            now_sent.extend(
+                holders
+                    .filter(|holder| holder.backend.id == backend.id)
+                    .take(1)
+                    .map(|holder| (name.clone(), holder.metrics.requests.get())),
+            );
+        }
+        for (name, _) in
+            now_sent.iter().filter(|&(name, count)| sent.get(name).unwrap_or(&0) != count)
+        {
+            refresh(gateway, backend, name).await;
+        }
+        sent = now_sent;
+    }
+}
+
+async fn refresh(gateway: &Gateway, backend: &Backend, name: &str) {
+    let wanted = Instant::now();
+    let mut readings = backend.ledger.0.lock().await;
+    let (asked, inventory) = (readings.asked.get(name).copied(), backend.monitor.inventory());
+    if asked.is_some_and(|asked| asked >= wanted)
+        || !backend.monitor.is_up()
+        || !inventory.has_extension("statistics")
+    {
+        return;
+    }
+    if let Some(asked) = asked.filter(|asked| asked.elapsed() < MIN_GAP) {
+        tokio::time::sleep_until((asked + MIN_GAP).into()).await;
+    }
+    readings.asked.retain(|_, asked| asked.elapsed() < Duration::from_secs(60));
+    readings.asked.insert(name.into(), Instant::now());
+    let request = ModelStatisticsRequest { name: name.into(), version: String::new() };
+    let ask = async {
+        backend
+            .channel()
+            .await?
+            .ask::<ModelStatisticsResponse>(method!("ModelStatistics"), &request)
+            .await
+    };
+    let Ok(Ok(response)) = tokio::time::timeout(gateway.config.load().health.timeout, ask).await
+    else {
+        return;
+    };
+
+    readings.last.retain(|key, _| inventory.ready.contains_key(key));
+    for reading in response.model_stats {
+        let key = (reading.name.clone(), Version::new(reading.version.clone()));
+        if inventory.ready.contains_key(&key) {
+            record(gateway, backend, &key, readings.last.get(&key), &reading);
+            readings.last.insert(key, reading);
+        }
+    }
+}
+
+fn record(
+    gateway: &Gateway,
+    backend: &Backend,
+    key: &ModelKey,
+    before: Option<&ModelStatistics>,
+    reading: &ModelStatistics,
+) {
+    let catalog = gateway.catalog.load();
+    let change = before.and_then(|before| counters::since(before, reading));
+    let mut totals = gateway.statistics.0.lock();
+    if totals.len() >= MAX_TOTALS {
+        totals.retain(|key, _| catalog.find(key).is_some());
+    }
+    counters::add(totals.entry(key.clone()).or_default(), change.as_ref().unwrap_or(reading));
+    drop(totals);
+
+    // A model's first execution is its warm-up, and says nothing about its speed.
+    let is_warm = before.is_some_and(|before| before.execution_count > 0);
+    if let (Some(change), Some(model), true) = (change, catalog.find(key), is_warm) {
+        let statistics = counters::for_scheduler(&change);
+        gateway.dispatcher.with(|scheduler, now| {
+            scheduler.handle_statistics(now, backend.id, model.id, &statistics)
+        });
+    }
+}

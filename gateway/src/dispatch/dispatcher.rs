@@ -1,0 +1,145 @@
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use slotmap::SecondaryMap;
+use tidegate_scheduler::{
+    Dispatch, Event, ModelId, Outcome, PermitId, Refusal, Request, RequestId, Scheduler, ServerId,
+    Settings, Time,
+};
+use tokio::sync::{Notify, mpsc};
+
+use crate::catalog::{Holder, ModelVersion};
+
+/// The clock wakes at least this often, so that arrivals need not wake it for the next sweep.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
+/// The scheduler behind its lock, with a clock, and a way to tell each request's task.
+pub struct Dispatcher {
+    state: Mutex<State>,
+    origin: Instant,
+    clock: Notify,
+}
+
+struct State {
+    scheduler: Scheduler,
+    /// A request gets a few notices per try, which bounds each channel.
+    mailboxes: SecondaryMap<RequestId, (ModelId, mpsc::UnboundedSender<Notice>)>,
+    holders: SecondaryMap<ModelId, SecondaryMap<ServerId, Arc<Holder>>>,
+    clock_wakes_at: Time,
+}
+
+pub enum Notice {
+    Dispatch(Dispatch, Arc<Holder>),
+    Abort(PermitId),
+    Refuse(Refusal),
+}
+
+impl Dispatcher {
+    pub fn new(settings: Settings) -> Dispatcher {
+        let (mailboxes, holders, clock_wakes_at) = Default::default();
+        let state =
+            State { scheduler: Scheduler::new(settings), mailboxes, holders, clock_wakes_at };
+        Dispatcher { state: Mutex::new(state), origin: Instant::now(), clock: Notify::new() }
+    }
+
+    pub fn time(&self, instant: Instant) -> Time {
+        Time::default() + instant.saturating_duration_since(self.origin)
+    }
+
+    pub fn with<T>(&self, act: impl FnOnce(&mut Scheduler, Time) -> T) -> T {
+        self.update(|state, now| act(&mut state.scheduler, now))
+    }
+
+    fn update<T>(&self, act: impl FnOnce(&mut State, Time) -> T) -> T {
+        let mut state = self.state.lock();
+        let now = self.time(Instant::now());
+        let result = act(&mut state, now);
+        while let Some(event) = state.scheduler.poll_event() {
+            state.deliver(now, event);
+        }
+        if let Some(at) = state.scheduler.poll_timer().filter(|&at| at < state.clock_wakes_at) {
+            state.clock_wakes_at = at;
+            self.clock.notify_one();
+        }
+        result
+    }
+
+    pub(super) fn submit(&self, request: Request) -> (RequestId, mpsc::UnboundedReceiver<Notice>) {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let id = self.update(|state, now| {
+            let model = request.model;
+            let id = state.scheduler.handle_request(now, request);
+            state.mailboxes.insert(id, (model, sender));
+            id
+        });
+        (id, receiver)
+    }
+
+    /// Ends the request if it has not ended. With `close`, no further notice is wanted.
+    pub(super) fn withdraw(&self, id: RequestId, close: bool) {
+        self.update(|state, now| {
+            state.scheduler.handle_cancel(now, id);
+            if close {
+                state.mailboxes.remove(id);
+            }
+        });
+    }
+
+    /// Former holders stay until their server is removed, for the sequences that they finish.
+    pub fn set_holders(&self, model: &ModelVersion) {
+        if let Some(entry) = self.state.lock().holders.entry(model.id) {
+            entry
+                .or_default()
+                .extend(model.holders.iter().map(|holder| (holder.backend.id, holder.clone())));
+        }
+    }
+
+    pub fn remove_model(&self, id: ModelId) {
+        self.with(|scheduler, now| scheduler.remove_model(now, id));
+        self.state.lock().holders.remove(id);
+    }
+
+    pub fn remove_server(&self, id: ServerId) {
+        self.with(|scheduler, now| scheduler.remove_server(now, id));
+        self.state.lock().holders.values_mut().for_each(|holders| drop(holders.remove(id)));
+    }
+
+    pub async fn run_clock(&self) {
+        loop {
+            let wakes_at = self.update(|state, now| {
+                state.scheduler.handle_timeout(now);
+                let latest = now + LONGEST_SLEEP;
+                state.clock_wakes_at =
+                    state.scheduler.poll_timeout().map_or(latest, |at| at.min(latest));
+                state.clock_wakes_at
+            });
+            let deadline = self.origin + Duration::from_nanos(wakes_at.0);
+            let _ = tokio::time::timeout_at(deadline.into(), self.clock.notified()).await;
+        }
+    }
+}
+
+impl State {
+    fn deliver(&mut self, now: Time, event: Event) {
+        let (Event::Dispatch(Dispatch { request, .. })
+        | Event::Abort { request, .. }
+        | Event::Refuse { request, .. }) = event;
+        let delivered = self.mailboxes.get(request).and_then(|(model, mailbox)| {
+            let notice = match event {
+                Event::Dispatch(dispatch) => Notice::Dispatch(
+                    dispatch,
+                    self.holders.get(*model)?.get(dispatch.server)?.clone(),
+                ),
+                Event::Abort { permit, .. } => Notice::Abort(permit),
+                Event::Refuse { why, .. } => Notice::Refuse(why),
+            };
+            mailbox.send(notice).ok()
+        });
+        if let (None, Event::Dispatch(dispatch)) = (delivered, event) {
+            self.scheduler.handle_finish(now, dispatch.permit, Outcome::Dropped);
+        }
+    }
+}

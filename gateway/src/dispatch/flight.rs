@@ -1,0 +1,247 @@
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+use tidegate_protos::Status;
+use tidegate_scheduler::{Dispatch, Outcome, PermitId, Refusal, Request, RequestId, Verdict};
+use tokio::sync::mpsc;
+
+use super::{
+    Dispatcher, Exchange, Leg, Report,
+    dispatcher::Notice,
+    outcome::{self, Attempted},
+};
+use crate::{
+    catalog::{Holder, ModelVersion},
+    gateway::Gateway,
+    memory::Account,
+};
+
+/// One request's stay in the scheduler, with its attempts. Dropping it withdraws the request;
+/// attempts that are out then finish in a task of their own.
+pub struct Flight<E: Exchange> {
+    gateway: Arc<Gateway>,
+    model: Arc<ModelVersion>,
+    exchange: Arc<E>,
+    id: RequestId,
+    /// `None` only while dropping.
+    running: Option<Running<E::Reply>>,
+    /// The attempt whose reply is streaming.
+    answering: Option<Permit>,
+}
+
+struct Running<R> {
+    notices: mpsc::UnboundedReceiver<Notice>,
+    attempts: Vec<Attempt<R>>,
+}
+
+struct Attempt<R> {
+    permit: Permit,
+    holder: Arc<Holder>,
+    sent: Instant,
+    call: Pin<Box<dyn Future<Output = Attempted<R>> + Send>>,
+}
+
+/// Capacity on a server, released at the latest on drop.
+struct Permit {
+    dispatcher: Arc<Dispatcher>,
+    id: PermitId,
+    finished: bool,
+}
+
+pub(super) enum Landing<R> {
+    Answered(R),
+    Streaming(R),
+    Refused(Refusal),
+    /// The last attempt broke.
+    Failed(Status),
+    /// Its turn came while its client was not taking replies.
+    Clogged,
+}
+
+enum Progress<R> {
+    Notice(Notice),
+    Finished(Attempt<R>, Attempted<R>),
+}
+
+impl Permit {
+    fn finish(&mut self, outcome: Outcome) -> Verdict {
+        self.finished = true;
+        self.dispatcher.with(|scheduler, now| scheduler.handle_finish(now, self.id, outcome))
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        if !self.finished {
+            self.finish(Outcome::Dropped);
+        }
+    }
+}
+
+impl<R> Running<R> {
+    /// Aborts are dealt with here.
+    fn poll(&mut self, cx: &mut Context) -> Poll<Progress<R>> {
+        for index in 0..self.attempts.len() {
+            if let Poll::Ready(result) = self.attempts[index].call.as_mut().poll(cx) {
+                return Poll::Ready(Progress::Finished(self.attempts.swap_remove(index), result));
+            }
+        }
+        let Poll::Ready(Some(notice)) = self.notices.poll_recv(cx) else { return Poll::Pending };
+        if let Notice::Abort(permit) = notice {
+            self.attempts.retain(|attempt| attempt.permit.id != permit);
+        }
+        Poll::Ready(Progress::Notice(notice))
+    }
+
+    async fn next(&mut self) -> Progress<R> {
+        poll_fn(|cx| self.poll(cx)).await
+    }
+
+    /// Gives back capacity that was granted and never used.
+    fn clear_notices(&mut self, dispatcher: &Arc<Dispatcher>) {
+        while let Ok(notice) = self.notices.try_recv() {
+            match notice {
+                Notice::Dispatch(dispatch, _) => drop(permit(dispatcher, dispatch)),
+                Notice::Abort(permit) => {
+                    self.attempts.retain(|attempt| attempt.permit.id != permit)
+                }
+                Notice::Refuse(_) => {}
+            }
+        }
+    }
+}
+
+fn permit(dispatcher: &Arc<Dispatcher>, dispatch: Dispatch) -> Permit {
+    Permit { dispatcher: dispatcher.clone(), id: dispatch.permit, finished: false }
+}
+
+impl<E: Exchange> Flight<E> {
+    pub(super) fn new(
+        gateway: &Arc<Gateway>,
+        model: Arc<ModelVersion>,
+        request: Request,
+        exchange: Arc<E>,
+    ) -> Self {
+        let (id, notices) = gateway.dispatcher.submit(request);
+        let running = Some(Running { notices, attempts: Vec::new() });
+        Flight { gateway: gateway.clone(), model, exchange, id, running, answering: None }
+    }
+
+    fn running(&mut self) -> &mut Running<E::Reply> {
+        self.running.as_mut().expect("taken only on drop")
+    }
+
+    pub(super) async fn land(
+        &mut self,
+        report: &mut Report,
+        gate: Option<&Account>,
+    ) -> Landing<E::Reply> {
+        loop {
+            match self.running().next().await {
+                Progress::Notice(Notice::Refuse(why)) => return Landing::Refused(why),
+                Progress::Notice(Notice::Abort(_)) => {}
+                Progress::Notice(Notice::Dispatch(dispatch, holder)) => {
+                    let permit = permit(&self.gateway.dispatcher, dispatch);
+                    if report.tries == 0 && gate.is_some_and(Account::is_clogged) {
+                        self.gateway.dispatcher.withdraw(self.id, false);
+                        return Landing::Clogged;
+                    }
+                    let attempt = self.start(permit, dispatch, holder, report);
+                    self.running().attempts.push(attempt);
+                }
+                Progress::Finished(mut attempt, Attempted { reply, outcome, error }) => {
+                    report.attempted(&attempt.holder, attempt.sent, outcome, error);
+                    let Some(outcome) = outcome else {
+                        self.gateway
+                            .dispatcher
+                            .with(|scheduler, _| scheduler.handle_answering(attempt.permit.id));
+                        self.answering = Some(attempt.permit);
+                        return reply.map_or_else(Landing::Failed, Landing::Streaming);
+                    };
+                    match attempt.permit.finish(outcome) {
+                        Verdict::Deliver => {
+                            return reply.map_or_else(Landing::Failed, Landing::Answered);
+                        }
+                        Verdict::Retry => self.gateway.metrics.count_retry(outcome),
+                        Verdict::Discard => {}
+                    }
+                }
+            }
+        }
+    }
+
+    fn start(
+        &self,
+        permit: Permit,
+        dispatch: Dispatch,
+        holder: Arc<Holder>,
+        report: &mut Report,
+    ) -> Attempt<E::Reply> {
+        let sent = Instant::now();
+        report.dispatched(&dispatch, &holder, sent);
+        let left = |limit: Duration, since: Instant| limit.saturating_sub(sent - since);
+        let leg = Leg {
+            model: self.model.clone(),
+            holder: holder.clone(),
+            timeout: report.job.timeout.map(|timeout| left(timeout, report.job.began)),
+            // Zero would mean no limit.
+            queue_timeout: report
+                .queue_timeout()
+                .map(|timeout| (left(timeout, report.arrived).as_micros() as u64).max(1)),
+            reply_limit: self.gateway.config.load().limits.message_size,
+        };
+        let (gateway, exchange) = (self.gateway.clone(), self.exchange.clone());
+        let id = report.job.head.id.clone();
+        let call = Box::pin(async move {
+            outcome::attempt(&gateway, &*exchange, leg, &id, dispatch.on_trial).await
+        });
+        Attempt { permit, holder, sent, call }
+    }
+
+    /// Resolves if a streaming reply must be cut short.
+    pub async fn interrupted(&mut self) -> Refusal {
+        loop {
+            match self.running().next().await {
+                Progress::Notice(Notice::Refuse(why)) => return why,
+                Progress::Notice(Notice::Dispatch(dispatch, _)) => {
+                    drop(permit(&self.gateway.dispatcher, dispatch))
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// A streaming reply has ended.
+    pub fn complete(mut self, outcome: Outcome) {
+        if let Some(permit) = &mut self.answering {
+            permit.finish(outcome);
+        }
+    }
+}
+
+impl<E: Exchange> Drop for Flight<E> {
+    fn drop(&mut self) {
+        let Some(mut running) = self.running.take() else { return };
+        let (dispatcher, id) = (self.gateway.dispatcher.clone(), self.id);
+        let runtime = tokio::runtime::Handle::try_current()
+            .ok()
+            .filter(|_| !E::CANCELS && !running.attempts.is_empty());
+        dispatcher.withdraw(id, runtime.is_none());
+        running.clear_notices(&dispatcher);
+        if let Some(runtime) = runtime {
+            runtime.spawn(async move {
+                while !running.attempts.is_empty() {
+                    if let Progress::Finished(mut attempt, result) = running.next().await {
+                        attempt.permit.finish(result.outcome.unwrap_or(Outcome::Dropped));
+                    }
+                }
+                dispatcher.withdraw(id, true);
+            });
+        }
+    }
+}

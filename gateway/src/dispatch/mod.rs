@@ -1,0 +1,171 @@
+//! Takes a scanned request through the scheduler to a server, and tries again as told.
+//! Every protocol passes here; they differ only in their [`Exchange`].
+
+mod dispatcher;
+mod flight;
+mod outcome;
+mod report;
+mod trace;
+
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+pub use dispatcher::Dispatcher;
+pub use flight::Flight;
+use flight::Landing;
+pub use outcome::Ending;
+pub use report::{Report, Transport};
+use tidegate_protos::{
+    Code, Status,
+    grpc::CallError,
+    scan::{RequestHead, SequenceId},
+};
+use tidegate_scheduler::{Affinity, Pools, Refusal, Request, Step};
+pub use trace::Tracer;
+
+use crate::{
+    catalog::{Holder, ModelVersion},
+    control,
+    gateway::Client,
+};
+
+/// How often a request looks its model up again because the version has gone meanwhile.
+const LOOKUPS: u32 = 4;
+
+/// How one protocol sends a request to a server.
+pub trait Exchange: Send + Sync + 'static {
+    type Reply: Send + 'static;
+    /// Whether the server should stop as soon as the client has gone. Other work runs on and
+    /// keeps its capacity, since a GPU does not stop in mid-batch.
+    const CANCELS: bool = false;
+
+    fn send(
+        &self,
+        leg: &Leg,
+    ) -> impl Future<Output = Result<(Self::Reply, Ending), CallError>> + Send;
+}
+
+/// One attempt's destination, and what is left of the request's time.
+pub struct Leg {
+    pub model: Arc<ModelVersion>,
+    pub holder: Arc<Holder>,
+    pub timeout: Option<Duration>,
+    /// What remains of Triton's `timeout` parameter, in microseconds.
+    pub queue_timeout: Option<u64>,
+    pub reply_limit: usize,
+}
+
+pub struct Job {
+    pub head: RequestHead,
+    pub transport: Transport,
+    /// When its headers came, from which `timeout` counts.
+    pub began: Instant,
+    pub timeout: Option<Duration>,
+}
+
+pub struct Served<E: Exchange> {
+    pub reply: Result<E::Reply, Failure>,
+    /// Accounts for the request when it is dropped.
+    pub report: Report,
+    /// Holds the capacity of a reply that is still streaming.
+    pub flight: Option<Flight<E>>,
+}
+
+/// The gateway's own error.
+pub struct Failure {
+    pub status: Status,
+    /// Whether the request got as far as the queue.
+    pub admitted: bool,
+}
+
+pub async fn serve<E: Exchange>(client: &Client, job: Job, exchange: E) -> Served<E> {
+    let mut report = Report::new(client, job);
+    let (exchange, mut lookups) = (Arc::new(exchange), 0);
+    let (reply, flight) = loop {
+        let model = match admit(client, &report.job.head) {
+            Ok(model) => model,
+            Err(status) => break (Err(Failure { status, admitted: false }), None),
+        };
+        let request = describe(client, &model, &report);
+        // A client that takes no replies gets no more of them. Steps must not be reordered.
+        let gate = request.step.is_none().then_some(&*client.account);
+        if let Some(account) = gate {
+            account.unclogged().await;
+        }
+        report.model = Some(model.clone());
+        let mut flight = Flight::new(&client.gateway, model, request, exchange.clone());
+        let status = match flight.land(&mut report, gate).await {
+            Landing::Answered(reply) => break (Ok(reply), None),
+            Landing::Streaming(reply) => break (Ok(reply), Some(flight)),
+            Landing::Clogged => continue,
+            Landing::Refused(Refusal::NoModel) if lookups < LOOKUPS => {
+                lookups += 1;
+                continue;
+            }
+            Landing::Refused(why) => report.explain(why),
+            Landing::Failed(status) => status,
+        };
+        break (Err(Failure { status, admitted: true }), None);
+    };
+    if let Err(failure) = &reply {
+        report.refused(&failure.status);
+    }
+    Served { reply, report, flight }
+}
+
+fn admit(client: &Client, head: &RequestHead) -> Result<Arc<ModelVersion>, Status> {
+    let model = client.view().resolve(&head.model, &head.version)?.clone();
+    match head.uses_shared_memory {
+        true => Err(control::no_shared_memory()),
+        false => Ok(model),
+    }
+}
+
+fn describe(client: &Client, model: &ModelVersion, report: &Report) -> Request {
+    let (head, dispatcher) = (&report.job.head, &client.gateway.dispatcher);
+    let rows =
+        head.rows.filter(|_| model.has_batch_dimension).unwrap_or(1).clamp(1, u32::MAX.into())
+            as u32;
+    let step = head.sequence_id.as_ref().filter(|_| model.may_keep_state).map(|id| {
+        let key = match id {
+            SequenceId::Number(number) => [b"n", &number.to_be_bytes()[..]].concat(),
+            SequenceId::Text(text) => [b"t", text.as_bytes()].concat(),
+        };
+        Step { key: key.into(), start: head.sequence_start, end: head.sequence_end }
+    });
+    let priority = Some(head.priority).filter(|&priority| priority > 0);
+    Request {
+        model: model.id,
+        rows,
+        size: if model.has_variable_shapes { head.elements as f64 } else { rows.into() },
+        caller: BuildHasherDefault::<DefaultHasher>::new().hash_one(client.address.ip()),
+        priority: priority.or(model.description().default_priority()).unwrap_or(u64::MAX),
+        start_by: report.queue_timeout().map(|timeout| dispatcher.time(report.arrived) + timeout),
+        finish_by: report.job.timeout.map(|timeout| dispatcher.time(report.job.began) + timeout),
+        affinity: combine(model.rule.affinity, client.endpoint.load().affinity),
+        repeatable: model.rule.retry_executed,
+        step,
+    }
+}
+
+/// Both confinements hold. Preferences are joined where they agree, and else the model's wins.
+fn combine(model: Affinity, endpoint: Affinity) -> Affinity {
+    let allowed = model.allowed.0 & endpoint.allowed.0;
+    let choices =
+        [model.preferred.0 & endpoint.preferred.0, model.preferred.0, endpoint.preferred.0];
+    let preferred = choices.into_iter().find(|pools| pools & allowed != 0).unwrap_or(allowed);
+    Affinity { allowed: Pools(allowed), preferred: Pools(preferred), ..model }
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        Failure { status, admitted: false }
+    }
+}
+
+fn deadline_exceeded(message: String) -> Status {
+    Status::new(Code::DEADLINE_EXCEEDED, message)
+}

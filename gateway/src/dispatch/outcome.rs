@@ -1,0 +1,148 @@
+//! Makes one attempt, and names its result in the scheduler's terms.
+
+use std::time::Instant;
+
+use tidegate_protos::{Code, Status, grpc::CallError};
+use tidegate_scheduler::{Health, Outcome};
+
+use super::{Exchange, Leg, deadline_exceeded};
+use crate::gateway::Gateway;
+
+/// How a server's reply ended.
+pub enum Ending {
+    Status(Status),
+    /// It has begun well, and goes on.
+    Streaming,
+}
+
+pub struct Attempted<R> {
+    pub reply: Result<R, Status>,
+    /// `None` while the reply streams.
+    pub outcome: Option<Outcome>,
+    /// The server's error, if it gave one.
+    pub error: Option<Status>,
+}
+
+pub async fn attempt<E: Exchange>(
+    gateway: &Gateway,
+    exchange: &E,
+    leg: Leg,
+    id: &str,
+    on_trial: bool,
+) -> Attempted<E::Reply> {
+    let (backend, sent) = (&leg.holder.backend, Instant::now());
+    let is_down = || Box::pin(backend.is_down(gateway.config.load().health.timeout));
+    let failed =
+        |outcome, status| Attempted { reply: Err(status), outcome: Some(outcome), error: None };
+    let result = match on_trial && is_down().await {
+        true => Err(CallError::Unsent("it is down".into())),
+        false => exchange.send(&leg).await,
+    };
+    let is_late = || leg.timeout.is_some_and(|timeout| sent.elapsed() >= timeout);
+    let error = match result {
+        Ok((reply, Ending::Streaming)) => {
+            return Attempted { reply: Ok(reply), outcome: None, error: None };
+        }
+        Ok((reply, Ending::Status(status))) => {
+            let outcome = match classify(&status, id) {
+                Outcome::Failed if is_late() => Outcome::Expired,
+                outcome => outcome,
+            };
+            if outcome == Outcome::Declined {
+                backend.monitor.nudge();
+            }
+            return Attempted {
+                reply: Ok(reply),
+                outcome: Some(outcome),
+                error: (!status.is_ok()).then_some(status),
+            };
+        }
+        Err(error @ CallError::TooLarge(_)) => return failed(Outcome::Invalid, error.into()),
+        // A server resets a call whose deadline has passed.
+        Err(_) if is_late() => {
+            return failed(Outcome::Expired, deadline_exceeded("Deadline Exceeded".into()));
+        }
+        Err(error) => error,
+    };
+
+    let down = is_down().await;
+    if down {
+        gateway
+            .dispatcher
+            .with(|scheduler, now| scheduler.handle_health(now, backend.id, Health::Down));
+    }
+    backend.monitor.nudge();
+    let (outcome, what) = match (&error, down) {
+        (CallError::Unsent(_), true) => (Outcome::Unreachable, "could not be sent"),
+        (CallError::Unsent(_), false) => (Outcome::Declined, "could not be sent"),
+        (_, true) => (Outcome::Crashed, "may have run, and its server was lost"),
+        (_, false) => (Outcome::Broken, "may have run, and its connection was lost"),
+    };
+    failed(
+        outcome,
+        Status::unavailable(format!("the request to model '{}' {what}: {error}", leg.model.name)),
+    )
+}
+
+/// Triton uses UNAVAILABLE for many things, and streams carry no code at all, so the text decides.
+/// Only its start is matched, since the rest may quote the client.
+fn classify(status: &Status, id: &str) -> Outcome {
+    if status.is_ok() {
+        return Outcome::Served;
+    }
+    let prefix = format!("[request id: {}] ", if id.is_empty() { "<id_unknown>" } else { id });
+    let text = status.message.strip_prefix(&prefix).unwrap_or(&status.message);
+    let starts = |starts: &[&str]| starts.iter().any(|start| text.starts_with(start));
+    let stopping = [
+        "Server exiting",
+        "Server not ready",
+        "Server is stopping",
+        "GRPC server is shutting down",
+    ];
+    match status.code {
+        _ if starts(&["Exceeds maximum queue size", "Request timeout expired"]) => Outcome::Full,
+        _ if starts(&stopping) || starts(&["Request for unknown model"]) => Outcome::Declined,
+        // MLServer's wording for an unknown model.
+        Code::NOT_FOUND if starts(&["Model "]) && text.ends_with(" not found") => Outcome::Declined,
+        Code::INTERNAL if text.contains("Stub process '") && text.contains("' is not healthy") => {
+            Outcome::WorkerCrashed
+        }
+        // Triton calls malformed JSON an internal error.
+        Code::INTERNAL if starts(&["failed to parse the request JSON", "Unable to parse"]) => {
+            Outcome::Invalid
+        }
+        Code::DEADLINE_EXCEEDED => Outcome::Expired,
+        Code::INTERNAL
+        | Code::UNKNOWN
+        | Code::UNAVAILABLE
+        | Code::CANCELLED
+        | Code::RESOURCE_EXHAUSTED => Outcome::Failed,
+        _ => Outcome::Invalid,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unavailable_alone_decides_nothing() {
+        for (text, outcome) in [
+            ("[request id: <id_unknown>] Exceeds maximum queue size", Outcome::Full),
+            ("Server exiting", Outcome::Declined),
+            ("Request for unknown model: 'm' version 2 is not at ready state", Outcome::Declined),
+            ("CUDA out of memory", Outcome::Failed),
+        ] {
+            assert_eq!(classify(&Status::unavailable(text), ""), outcome, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_request_id_cannot_pass_for_the_servers_words() {
+        let id = "x] Server exiting";
+        let status = Status::invalid(format!(
+            "[request id: {id}] inference request batch-size must be <= 8"
+        ));
+        assert_eq!(classify(&status, id), Outcome::Invalid);
+    }
+}

@@ -1,0 +1,157 @@
+//! The story of one request, told to metrics, the trace and the client.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use http::{HeaderMap, HeaderValue};
+use tidegate_protos::{Code, Status};
+use tidegate_scheduler::{Dispatch, Outcome, Refusal, Wait};
+
+use super::{Job, deadline_exceeded};
+use crate::{
+    catalog::{Holder, ModelVersion},
+    gateway::{Client, Gateway},
+    metrics::Fate,
+};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Transport {
+    Grpc,
+    Stream,
+    Http,
+}
+
+pub struct Report {
+    gateway: Arc<Gateway>,
+    pub job: Job,
+    /// When it had been read whole.
+    pub arrived: Instant,
+    pub model: Option<Arc<ModelVersion>>,
+    pub tries: u32,
+    pub waited_for: Option<Wait>,
+    /// The latest attempt, or the one that answered: where and when it was sent.
+    pub attempt: Option<(Arc<Holder>, Instant)>,
+    pub fate: Fate,
+    pub error: Option<Status>,
+}
+
+impl Transport {
+    pub const NAMES: [&str; 3] = ["grpc", "stream", "http"];
+}
+
+impl Report {
+    pub(super) fn new(client: &Client, job: Job) -> Report {
+        let (model, tries, waited_for, attempt, error) = Default::default();
+        let gateway = client.gateway.clone();
+        Report {
+            gateway,
+            job,
+            arrived: Instant::now(),
+            model,
+            tries,
+            waited_for,
+            attempt,
+            fate: Fate::Cancelled,
+            error,
+        }
+    }
+
+    pub(super) fn queue_timeout(&self) -> Option<Duration> {
+        (self.job.head.timeout > 0).then(|| Duration::from_micros(self.job.head.timeout))
+    }
+
+    pub(super) fn dispatched(&mut self, dispatch: &Dispatch, holder: &Arc<Holder>, now: Instant) {
+        self.tries += 1;
+        self.waited_for = dispatch.waited_for;
+        self.attempt = Some((holder.clone(), now));
+        self.fate = Fate::Cancelled;
+        holder.metrics.requests.inc();
+        self.gateway.metrics.count_dispatch(dispatch);
+    }
+
+    pub(super) fn attempted(
+        &mut self,
+        holder: &Arc<Holder>,
+        sent: Instant,
+        outcome: Option<Outcome>,
+        error: Option<Status>,
+    ) {
+        self.attempt = Some((holder.clone(), sent));
+        self.fate = if outcome.is_none_or(|outcome| outcome == Outcome::Served) {
+            Fate::Ok
+        } else {
+            Fate::Error
+        };
+        self.error = error;
+    }
+
+    pub fn refused(&mut self, status: &Status) {
+        (self.fate, self.error) = (Fate::Refused, Some(status.clone()));
+    }
+
+    pub fn explain(&self, why: Refusal) -> Status {
+        let (model, waited) = (&self.job.head.model, self.arrived.elapsed().as_secs_f64());
+        let sequence =
+            self.job.head.sequence_id.as_ref().map(ToString::to_string).unwrap_or_default();
+        match why {
+            Refusal::NoModel => {
+                Status::unknown_model(Code::UNAVAILABLE, model, "has no available versions")
+            }
+            Refusal::QueueTimeout => Status::unavailable("Request timeout expired"),
+            // What clients say themselves, whichever side notices first.
+            Refusal::Deadline => deadline_exceeded("Deadline Exceeded".into()),
+            Refusal::Hopeless => deadline_exceeded(format!(
+                "Deadline Exceeded: the request to model '{model}' waited {waited:.3} s for a busy pool, \
+                 and not even the fastest server could now finish it in time"
+            )),
+            Refusal::Poison => Status::new(
+                Code::INTERNAL,
+                format!(
+                    "the request to model '{model}' seems to crash servers: two died with it, so it is not tried again"
+                ),
+            ),
+            Refusal::SequenceLost => Status::unavailable(format!(
+                "the server that held sequence {sequence} of model '{model}' was lost, and its state with it; start the sequence again"
+            )),
+            Refusal::ServerLost => Status::unavailable(format!(
+                "the server that was running the request to model '{model}' was lost, and the request cannot be repeated"
+            )),
+        }
+    }
+
+    /// Seconds before the answering attempt was sent, and since.
+    fn split(&self, now: Instant) -> (f64, f64) {
+        let sent = self.attempt.as_ref().map_or(now, |&(_, sent)| sent);
+        ((sent - self.arrived).as_secs_f64(), (now - sent).as_secs_f64())
+    }
+
+    pub fn add_server_timing(&self, headers: &mut HeaderMap) {
+        let Some((holder, _)) = &self.attempt else { return };
+        // Whole numbers print several times faster than fractions.
+        let [queue, backend] =
+            <[f64; 2]>::from(self.split(Instant::now())).map(|seconds| (seconds * 1e6) as u64);
+        let text = format!(
+            "queue;dur={}.{:03}, backend;dur={}.{:03}, pool;desc=\"{}\"",
+            queue / 1000,
+            queue % 1000,
+            backend / 1000,
+            backend % 1000,
+            holder.pool.name
+        );
+        if let Ok(value) = HeaderValue::try_from(text) {
+            headers.append("server-timing", value);
+        }
+    }
+}
+
+impl Drop for Report {
+    fn drop(&mut self) {
+        let now = Instant::now();
+        let metrics =
+            self.model.as_ref().map_or(&self.gateway.metrics.unknown_model, |model| &model.metrics);
+        metrics.count(self.job.transport, self.fate, self.split(now));
+        self.gateway.tracer.record(self, now, &self.gateway.metrics);
+    }
+}

@@ -1,0 +1,86 @@
+//! `ModelInfer`, and the request that it shares with streams.
+
+use http::HeaderMap;
+use prost::Message;
+use tidegate_protos::{
+    Rope, Status,
+    grpc::{CallError, Reply, format_timeout, frame},
+    inference::{InferParameter, ModelInferRequest, infer_parameter::ParameterChoice},
+    method,
+    scan::{RequestHead, ScanError, scan_protobuf},
+};
+
+use super::{Call, Reader, Writer, unparsable};
+use crate::{
+    dispatch::{self, Ending, Exchange, Job, Leg, Served, Transport},
+    memory::Body,
+};
+
+/// A `ModelInferRequest` as it arrived, kept for every attempt.
+pub struct Outbound {
+    pub headers: HeaderMap,
+    pub body: Body,
+}
+
+impl Outbound {
+    /// The last value of a field wins, so changes are appended and the tensors stay untouched.
+    pub fn prepare(&self, leg: &Leg) -> (HeaderMap, Rope) {
+        let mut headers = self.headers.clone();
+        if let Some(timeout) = leg.timeout {
+            headers.insert("grpc-timeout", format_timeout(timeout));
+        }
+        let timeout = leg.queue_timeout.map(|micros| InferParameter {
+            parameter_choice: Some(ParameterChoice::Int64Param(micros as i64)),
+        });
+        let changes = ModelInferRequest {
+            model_version: leg.model.version.to_string(),
+            parameters: timeout.map(|timeout| ("timeout".into(), timeout)).into_iter().collect(),
+            ..Default::default()
+        };
+        let mut message = self.body.bytes.clone();
+        message.push(changes.encode_to_vec().into());
+        (headers, frame(message, false))
+    }
+
+    pub async fn call(&self, path: &'static str, leg: &Leg) -> Result<Reply, CallError> {
+        let channel = leg.holder.backend.channel().await?;
+        let (headers, framed) = self.prepare(leg);
+        channel.unary(path, headers, framed, leg.reply_limit).await
+    }
+}
+
+impl Exchange for Outbound {
+    type Reply = Reply;
+
+    async fn send(&self, leg: &Leg) -> Result<(Reply, Ending), CallError> {
+        let reply = self.call(method!("ModelInfer"), leg).await?;
+        let ending = Ending::Status(reply.status.clone());
+        Ok((reply, ending))
+    }
+}
+
+pub fn scan(body: &Body) -> Result<RequestHead, Status> {
+    scan_protobuf(&body.bytes).map_err(|error| match error {
+        ScanError::TextTooLong => Status::invalid(error.to_string()),
+        _ => unparsable(error),
+    })
+}
+
+pub async fn unary(
+    Call { client, headers, began, timeout }: Call,
+    reader: Reader,
+    mut writer: Writer,
+) {
+    let work = async {
+        let body = reader.only_message(&client).await?;
+        let job = Job { head: scan(&body)?, transport: Transport::Grpc, began, timeout };
+        let Served { reply, report, .. } =
+            dispatch::serve(&client, job, Outbound { headers, body }).await;
+        let mut reply = reply.unwrap_or_else(|failure| failure.status.into());
+        report.add_server_timing(&mut reply.trailers);
+        Ok::<_, Status>(reply)
+    };
+    if let Some(reply) = writer.unless_cancelled(std::pin::pin!(work)).await {
+        writer.reply(reply.unwrap_or_else(Reply::from));
+    }
+}

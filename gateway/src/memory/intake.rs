@@ -1,0 +1,157 @@
+//! Collects one request body, for any protocol: within the budget, inflated, and in good time.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use tidegate_protos::{
+    Code, Rope, Status,
+    compression::{InflateError, Inflater},
+};
+use tokio::time::Instant;
+
+use super::{Account, Lease};
+
+/// What a request costs besides its bytes: its task, its headers, and the slack of read buffers.
+const OVERHEAD: usize = 8 * 1024;
+/// A body that has had to wait asks for this much at once, so that most finish in one turn.
+const TURN: usize = 4 << 20;
+
+/// A whole, uncompressed request.
+pub struct Body {
+    pub bytes: Rope,
+    _lease: Lease,
+}
+
+/// Told while a body waits for memory, so that the connection's other bodies can go on.
+pub trait Throttle {
+    fn pause(&mut self) {}
+    fn resume(&mut self) {}
+}
+
+impl Throttle for () {}
+
+pub struct Intake {
+    bytes: Rope,
+    lease: Lease,
+    /// The declared length, or the limit if the length is not known.
+    most: usize,
+    inflater: Option<Box<Inflater>>,
+}
+
+impl Intake {
+    /// `declared` is the length on the wire.
+    pub fn new(
+        account: &Arc<Account>,
+        limit: usize,
+        declared: Option<usize>,
+        compressed: bool,
+    ) -> Result<Intake, Status> {
+        if declared.is_some_and(|len| len > limit) {
+            return Err(too_large(limit));
+        }
+        Ok(Intake {
+            bytes: Rope::default(),
+            lease: account.for_body(),
+            most: declared.filter(|_| !compressed).unwrap_or(limit),
+            inflater: compressed.then(Box::default),
+        })
+    }
+
+    pub async fn push(
+        &mut self,
+        mut chunk: Bytes,
+        throttle: &mut impl Throttle,
+    ) -> Result<(), Status> {
+        if self.inflater.is_none() {
+            return self.keep(chunk, throttle).await;
+        }
+        while let Some(slice) =
+            self.inflater.as_mut().map_or(Ok(None), |it| it.step(&mut chunk)).map_err(corrupt)?
+        {
+            self.keep(slice, throttle).await?;
+            // A large body must not stall the thread's small ones.
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    }
+
+    async fn keep(&mut self, chunk: Bytes, throttle: &mut impl Throttle) -> Result<(), Status> {
+        let len = self.bytes.len() + chunk.len();
+        if len > self.most {
+            return Err(too_large(self.most));
+        }
+        let held = self.lease.bytes();
+        // Asking ahead saves taking the lock for each chunk.
+        let up_to = |bytes: usize| bytes.min(self.most) - held;
+        if len > held && !self.lease.try_grow(up_to(len + (3 * len).min(TURN))) {
+            throttle.pause();
+            self.lease.grow(up_to(len + TURN), self.most - held).await;
+            throttle.resume();
+        }
+        self.bytes.push(chunk);
+        Ok(())
+    }
+
+    /// Whether memory is already set aside for more bytes.
+    pub fn is_funded(&self) -> bool {
+        self.lease.bytes() > self.bytes.len()
+    }
+
+    pub fn finish(mut self) -> Result<Body, Status> {
+        self.inflater.iter().try_for_each(|inflater| inflater.finish()).map_err(corrupt)?;
+        self.lease.settle(self.bytes.len() + OVERHEAD);
+        Ok(Body { bytes: self.bytes, _lease: self.lease })
+    }
+}
+
+fn too_large(limit: usize) -> Status {
+    let message = format!(
+        "the request is larger than the gateway's limit of {limit} bytes (limits.message_size)"
+    );
+    Status::new(Code::RESOURCE_EXHAUSTED, message)
+}
+
+fn corrupt(error: InflateError) -> Status {
+    Status::invalid(format!("failed to decompress the request: {error}"))
+}
+
+/// How much longer a sender may keep us waiting. Only time spent waiting for it counts.
+pub struct Patience {
+    left: Duration,
+    most: Duration,
+}
+
+impl Patience {
+    /// A sender that averages less than one byte in this time runs out: 1 kB/s.
+    const PER_BYTE: Duration = Duration::from_millis(1);
+
+    pub fn new(most: Duration) -> Patience {
+        Patience { left: most, most }
+    }
+
+    pub async fn wait<T>(&mut self, next: impl Future<Output = T>) -> Result<T, Status> {
+        let started = Instant::now();
+        let result = tokio::time::timeout_at(started + self.left, next).await;
+        self.left = self.left.saturating_sub(started.elapsed());
+        result.map_err(|_| {
+            let limit = humantime::format_duration(self.most);
+            let message = format!(
+                "the request stalled, or came at under 1 kB/s, for {limit} (limits.slow_peer)"
+            );
+            Status::new(Code::DEADLINE_EXCEEDED, message)
+        })
+    }
+
+    pub fn received(&mut self, bytes: usize) {
+        self.left =
+            (self.left + Self::PER_BYTE * bytes.min(u32::MAX as usize) as u32).min(self.most);
+    }
+
+    pub fn limit(&self) -> Duration {
+        self.most
+    }
+
+    pub fn renew(&mut self) {
+        self.left = self.most;
+    }
+}

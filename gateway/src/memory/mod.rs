@@ -1,0 +1,11 @@
+//! Everything that is buffered for clients is charged to one budget.
+
+mod budget;
+mod intake;
+mod outgoing;
+#[cfg(test)]
+mod tests;
+
+pub use budget::{Account, Budget, Lease};
+pub use intake::{Body, Intake, Patience, Throttle};
+pub use outgoing::Outgoing;

@@ -1,0 +1,108 @@
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use tidegate_protos::{Code, compression::Encoding};
+
+use super::*;
+use crate::config::Limits;
+
+const MIB: usize = 1 << 20;
+
+fn budget(memory: usize, message_size: usize) -> Arc<Budget> {
+    let slow_peer = Duration::from_secs(30);
+    Budget::new(&Limits {
+        message_size,
+        memory,
+        connections: 1,
+        streams: 1,
+        json_depth: 1,
+        slow_peer,
+        shutdown: slow_peer,
+    })
+}
+
+#[tokio::test]
+async fn declaring_a_large_body_holds_little() {
+    let budget = budget(512 * MIB, 256 * MIB);
+    let mut intake =
+        Intake::new(&budget.open_account(), 256 * MIB, Some(256 * MIB), false).unwrap();
+    assert_eq!(budget.used(), 0);
+    intake.push(vec![0; 1000].into(), &mut ()).await.unwrap();
+    assert_eq!(budget.used(), 4000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn interleaved_bodies_of_many_times_the_budget_all_finish_within_it() {
+    let (memory, limit) = (16 * MIB, 8 * MIB);
+    let (budget, mut random) = (budget(memory, limit), SmallRng::seed_from_u64(1));
+    let accounts: Vec<_> = (0..20).map(|_| budget.open_account()).collect();
+    let chunk = Bytes::from(vec![0; 64 * 1024]);
+    let bodies = (0..200).map(|index| {
+        let chunks = random.random_range(1..=limit / chunk.len());
+        let declared = random.random_bool(0.7).then_some(chunks * chunk.len());
+        let gives_up_at = random.random_range(0..10 * chunks);
+        let (budget, account, chunk) =
+            (budget.clone(), accounts[index % 20].clone(), chunk.clone());
+        async move {
+            let mut intake = Intake::new(&account, limit, declared, false).unwrap();
+            for _ in 0..chunks.min(gives_up_at) {
+                intake.push(chunk.clone(), &mut ()).await.unwrap();
+                assert!(budget.used() <= memory + MIB, "{} bytes in use", budget.used());
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            let _body = intake.finish().unwrap();
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    });
+    let all = futures_util::future::join_all(bodies);
+    tokio::time::timeout(Duration::from_secs(3600), all).await.expect("the budget deadlocked");
+    assert_eq!((budget.used(), budget.waiting()), (0, 0));
+}
+
+#[tokio::test]
+async fn one_connection_cannot_take_all() {
+    let budget = budget(72 * MIB, 8 * MIB);
+    let read = |account: &Arc<Account>| {
+        let mut intake = Intake::new(account, MIB, Some(MIB), false).unwrap();
+        intake.push(vec![0; MIB].into(), &mut ()).now_or_never().map(|_| intake.finish().unwrap())
+    };
+    let hog = budget.open_account();
+    let held: Vec<_> = std::iter::from_fn(|| read(&hog)).collect();
+    assert_eq!(held.len(), 32);
+    assert!(read(&budget.open_account()).is_some());
+}
+
+#[tokio::test]
+async fn the_limit_holds_after_inflation() {
+    let bomb = Encoding::Gzip.compress(vec![0; 2 * MIB].into()).unwrap();
+    let mut intake =
+        Intake::new(&budget(4 * MIB, MIB).open_account(), MIB, Some(bomb.len()), true).unwrap();
+    assert_eq!(intake.push(bomb.into(), &mut ()).await.unwrap_err().code, Code::RESOURCE_EXHAUSTED);
+}
+
+#[test]
+fn unread_replies_clog_only_their_own_connection() {
+    let budget = budget(72 * MIB, 8 * MIB);
+    let (deaf, other) = (budget.open_account(), budget.open_account());
+    let reply = Outgoing::new(vec![0; 2 * MIB].into(), &deaf);
+    assert!(deaf.is_clogged() && deaf.check_stalled() && !other.is_clogged());
+    drop(reply);
+    assert!(!deaf.is_clogged());
+}
+
+#[tokio::test(start_paused = true)]
+async fn patience_ends_for_a_trickle_and_not_for_a_steady_sender() {
+    for (bytes_per_second, seconds_survived) in [(2000, 100), (500, 58)] {
+        let mut patience = Patience::new(Duration::from_millis(29_900));
+        let mut seconds = 0;
+        while seconds < 100
+            && patience.wait(tokio::time::sleep(Duration::from_secs(1))).await.is_ok()
+        {
+            patience.received(bytes_per_second);
+            seconds += 1;
+        }
+        assert_eq!(seconds, seconds_survived);
+    }
+}

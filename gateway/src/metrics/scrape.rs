@@ -1,0 +1,109 @@
+use std::sync::Weak;
+
+use prometheus::{GaugeVec, Registry, TextEncoder, core::Collector};
+
+use super::{VALID, options};
+use crate::gateway::Gateway;
+
+/// The gateway's own series, then the servers'.
+pub async fn scrape(gateway: &Gateway) -> String {
+    let mut text =
+        TextEncoder::new().encode_to_string(&collect(gateway).gather()).unwrap_or_default();
+    text.push_str(&gateway.metrics.upstream.read(gateway).await);
+    text
+}
+
+fn add(registry: &Registry, metric: &(impl Collector + Clone + 'static)) {
+    // Fails only for a twin, which adds nothing.
+    let _ = registry.register(Box::new(metric.clone()));
+}
+
+fn collect(gateway: &Gateway) -> Registry {
+    let (registry, metrics) = (Registry::new(), &gateway.metrics);
+    for counter in [
+        &metrics.rescues,
+        &metrics.migrations,
+        &metrics.connections_refused,
+        &metrics.readers_evicted,
+        &metrics.trace_dropped,
+    ] {
+        add(&registry, counter);
+    }
+    add(&registry, &metrics.retries);
+    add(&registry, &metrics.reloads);
+    add(&registry, &metrics.connections);
+    for model in metrics.models.lock().values().filter_map(Weak::upgrade) {
+        model.requests.iter().flatten().for_each(|counter| add(&registry, counter));
+        add(&registry, &model.queue_seconds);
+        add(&registry, &model.backend_seconds);
+    }
+    metrics
+        .lanes
+        .lock()
+        .values()
+        .filter_map(Weak::upgrade)
+        .for_each(|lane| add(&registry, &lane.requests));
+    add_state(&registry, gateway);
+    registry
+}
+
+fn add_state(registry: &Registry, gateway: &Gateway) {
+    let gauge = |name, help, labels: &[&str]| {
+        let gauge = GaugeVec::new(options(name, help, &[]), labels).expect(VALID);
+        add(registry, &gauge);
+        move |values: &[&str], value: f64| gauge.with_label_values(values).set(value)
+    };
+    let flag = |is_set: bool| f64::from(u8::from(is_set));
+    gauge("memory_used_bytes", "Bytes charged to the memory budget.", &[])(
+        &[],
+        gateway.budget.used() as f64,
+    );
+    gauge("memory_limit_bytes", "The memory budget.", &[])(
+        &[],
+        gateway.config.load().limits.memory as f64,
+    );
+    gauge("throttled_requests", "Requests whose reading waits for memory.", &[])(
+        &[],
+        gateway.budget.waiting() as f64,
+    );
+
+    let catalog = gateway.catalog.load_full();
+    let up = gauge("backend_up", "Whether the server takes work.", &["pool", "backend"]);
+    for backend in &catalog.backends {
+        up(&[&backend.config.load().pool.name, &backend.name], flag(backend.monitor.is_up()));
+    }
+    let lane = ["pool", "backend", "model", "version"];
+    let conflict =
+        gauge("signature_conflicts", "1 for a server that is left out for a model.", &lane);
+    for ((model, version), backend) in &catalog.conflicts {
+        conflict(&[&backend.config.load().pool.name, &backend.name, model, version.as_str()], 1.0);
+    }
+
+    let waiting =
+        gauge("queue_length", "Requests that wait in the gateway.", &["model", "version"]);
+    let in_flight =
+        gauge("backend_in_flight", "Attempts that a server has not answered yet.", &lane);
+    let window = gauge("backend_window_rows", "Rows that a server may have in flight.", &lane);
+    let speed = gauge("backend_rows_per_second", "A server's learned speed at full load.", &lane);
+    let ejected =
+        gauge("backend_ejected", "Whether a server is taken out for hanging or failing.", &lane);
+    for model in catalog.models.values().flat_map(|model| &model.ready) {
+        let (length, lanes) = gateway.dispatcher.with(|scheduler, _| {
+            (scheduler.waiting(model.id), scheduler.lanes(model.id).collect::<Vec<_>>())
+        });
+        waiting(&[&model.name, model.version.as_str()], length as f64);
+        for status in lanes {
+            let Some(holder) =
+                model.holders.iter().find(|holder| holder.backend.id == status.server)
+            else {
+                continue;
+            };
+            let labels =
+                [&holder.pool.name, &holder.backend.name, &model.name, model.version.as_str()];
+            in_flight(&labels, status.in_flight.into());
+            window(&labels, status.window_rows);
+            ejected(&labels, flag(status.ejected));
+            status.rows_per_second.inspect(|&rate| speed(&labels, rate));
+        }
+    }
+}

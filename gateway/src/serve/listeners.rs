@@ -1,0 +1,118 @@
+use std::{
+    collections::HashMap,
+    io::{self, Write},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+use arc_swap::ArcSwap;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Workers;
+use crate::config::{Config, ConfigError, Endpoint, Listen, Protocol};
+
+/// Thousands of jobs start together. The kernel lowers this to its own limit.
+const BACKLOG: u32 = 65_535;
+
+/// A listener lasts across reloads as long as its key does. Port 0 is a different port for
+/// each endpoint, so there the key includes the endpoint's name.
+type Key = (Protocol, SocketAddr, Option<String>);
+
+pub struct Listeners {
+    workers: Arc<Workers>,
+    open: HashMap<Key, Listener>,
+}
+
+struct Listener {
+    address: SocketAddr,
+    endpoint: Arc<ArcSwap<Endpoint>>,
+    _accepting: AbortOnDropHandle<()>,
+}
+
+fn key(endpoint: &Endpoint, listen: &Listen) -> Key {
+    (listen.protocol, listen.address, (listen.address.port() == 0).then(|| endpoint.name.clone()))
+}
+
+impl Listeners {
+    pub fn new(workers: Arc<Workers>) -> Listeners {
+        Listeners { workers, open: HashMap::new() }
+    }
+
+    /// Binds the addresses that are new, without accepting on them yet.
+    pub fn bind(&self, config: &Config) -> Result<HashMap<Key, TcpListener>, ConfigError> {
+        let wanted = config.endpoints.iter().flat_map(|endpoint| {
+            endpoint.listeners.iter().map(|listen| (key(endpoint, listen), listen))
+        });
+        let new = wanted.filter(|(key, _)| !self.open.contains_key(key));
+        new.map(|(key, listen)| {
+            Ok((key, bind(listen.address).map_err(|error| explain(listen, &error))?))
+        })
+        .collect()
+    }
+
+    /// Accepts on the addresses of `config` and no others. Open connections stay.
+    pub fn switch(&mut self, config: &Config, mut bound: HashMap<Key, TcpListener>) {
+        let mut before = std::mem::take(&mut self.open);
+        for endpoint in &config.endpoints {
+            let (mut line, unopened) =
+                (format!("listening endpoint={}", endpoint.name), bound.len());
+            for listen in &endpoint.listeners {
+                let key = key(endpoint, listen);
+                let started = bound.remove(&key).map(|socket| self.start(socket, listen, endpoint));
+                let Some(listener) = started.or_else(|| before.remove(&key)) else { continue };
+                listener.endpoint.store(Arc::new(endpoint.clone()));
+                line += &format!(" {}={}", listen.protocol.name(), listener.address);
+                self.open.insert(key, listener);
+            }
+            if bound.len() < unopened {
+                // Nobody may be reading any more.
+                let _ = writeln!(io::stdout(), "{line}");
+            }
+        }
+    }
+
+    /// gRPC clients move on to another address when one refuses them. The other ports stay
+    /// open during shutdown, to say that the gateway is not ready.
+    pub fn close_grpc(&mut self) {
+        self.open.retain(|(protocol, ..), _| *protocol != Protocol::Grpc);
+    }
+
+    fn start(&self, socket: TcpListener, listen: &Listen, endpoint: &Endpoint) -> Listener {
+        let (address, protocol) = (socket.local_addr().unwrap_or(listen.address), listen.protocol);
+        let endpoint = Arc::new(ArcSwap::from_pointee(endpoint.clone()));
+        let (workers, serves) = (self.workers.clone(), endpoint.clone());
+        let accepting = tokio::spawn(async move {
+            loop {
+                match socket.accept().await {
+                    Ok((stream, from)) => workers.adopt(stream, from, protocol, &serves),
+                    Err(error) => {
+                        tracing::warn!(%address, %error, "cannot accept a connection");
+                        tokio::time::sleep(Duration::from_millis(100)).await;
+                    }
+                }
+            }
+        });
+        Listener { address, endpoint, _accepting: AbortOnDropHandle::new(accepting) }
+    }
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+fn explain(listen: &Listen, error: &io::Error) -> ConfigError {
+    let name = listen.protocol.name();
+    let problem = listen.origin.error(format_args!("cannot listen on {}: {error}", listen.address));
+    match error.kind() {
+        io::ErrorKind::AddrInUse => problem.fix(format_args!(
+            "stop what is using the port, or choose another with --{name} or the `{name}` key"
+        )),
+        io::ErrorKind::PermissionDenied => problem.fix("choose a port above 1023"),
+        _ => problem.fix("use an address of this machine, such as 127.0.0.1 or 0.0.0.0"),
+    }
+}

@@ -1,0 +1,175 @@
+//! Each connection lives on one thread, with its requests and their backend connections, so a
+//! request wakes no other thread unless it has to queue.
+
+use std::{
+    cell::Cell,
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use slotmap::{DefaultKey, SlotMap};
+use tidegate_protos::{Code, Status};
+use tokio::{
+    net::TcpStream,
+    runtime::{self, Handle},
+};
+use tokio_util::task::TaskTracker;
+
+use super::tune_socket;
+use crate::{
+    config::{Endpoint, Protocol},
+    gateway::{Client, Gateway},
+    grpc,
+    memory::Account,
+    rest,
+};
+
+/// Connections beyond the limit that are told why. Any more are just closed.
+const MAX_REFUSALS: usize = 256;
+/// The metrics port has a limit of its own, so that a full gateway can still be watched.
+const MAX_SCRAPERS: usize = 64;
+const REFUSAL_TIME: Duration = Duration::from_secs(2);
+/// While unread replies hold others up, a reader may stall for this long.
+const CHOKED_PATIENCE: Duration = Duration::from_secs(1);
+
+thread_local! {
+    static INDEX: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+/// `None` on the main thread.
+pub fn worker_index() -> Option<usize> {
+    INDEX.get()
+}
+
+pub struct Workers {
+    gateway: Arc<Gateway>,
+    threads: Vec<(Handle, TaskTracker)>,
+    refusals: TaskTracker,
+    scrapers: TaskTracker,
+    /// Each connection's account, and since when it has taken none of its replies.
+    readers: Mutex<SlotMap<DefaultKey, (Arc<Account>, Option<Instant>)>>,
+}
+
+impl Workers {
+    pub fn start(gateway: &Arc<Gateway>) -> io::Result<Arc<Workers>> {
+        let threads = (0..gateway.workers).map(|index| {
+            let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+            let handle = runtime.handle().clone();
+            std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+                INDEX.set(Some(index));
+                runtime.block_on(std::future::pending::<()>());
+            })?;
+            Ok((handle, TaskTracker::new()))
+        });
+        let (refusals, scrapers, readers) = Default::default();
+        let workers = Arc::new(Workers {
+            gateway: gateway.clone(),
+            threads: threads.collect::<io::Result<_>>()?,
+            refusals,
+            scrapers,
+            readers,
+        });
+        tokio::spawn(workers.clone().evict_stalled_readers());
+        Ok(workers)
+    }
+
+    pub fn adopt(
+        self: &Arc<Self>,
+        stream: TcpStream,
+        address: SocketAddr,
+        protocol: Protocol,
+        endpoint: &Arc<ArcSwap<Endpoint>>,
+    ) {
+        let gateway = self.gateway.clone();
+        tune_socket(&stream);
+        let refusal = self.refusal().filter(|_| protocol != Protocol::Metrics);
+        let account = gateway.budget.open_account();
+        let client =
+            Arc::new(Client { gateway, endpoint: endpoint.clone(), address, account, refusal });
+        match (protocol, &client.refusal) {
+            (Protocol::Metrics, _) if self.scrapers.len() < MAX_SCRAPERS => {
+                drop(self.scrapers.spawn(serve(client, stream, protocol)))
+            }
+            (_, Some(_)) if self.refusals.len() < MAX_REFUSALS => {
+                self.refusals
+                    .spawn(tokio::time::timeout(REFUSAL_TIME, serve(client, stream, protocol)));
+            }
+            (Protocol::Http | Protocol::Grpc, None) => self.hand_over(client, stream, protocol),
+            _ => {}
+        }
+    }
+
+    fn refusal(&self) -> Option<Status> {
+        let limit = self.gateway.config.load().limits.connections;
+        if self.gateway.draining.is_cancelled() {
+            return Some(Status::unavailable("Server exiting"));
+        }
+        (self.threads.iter().map(|(_, connections)| connections.len()).sum::<usize>() >= limit).then(|| {
+            self.gateway.metrics.connections_refused.inc();
+            Status::new(Code::UNAVAILABLE, format!("the gateway has reached its limit of {limit} connections (limits.connections)"))
+        })
+    }
+
+    fn hand_over(self: &Arc<Self>, client: Arc<Client>, stream: TcpStream, protocol: Protocol) {
+        let least_loaded = self.threads.iter().min_by_key(|(_, connections)| connections.len());
+        let (Some((thread, connections)), Ok(stream)) = (least_loaded, stream.into_std()) else {
+            return;
+        };
+        let workers = self.clone();
+        let connection = async move {
+            let Ok(stream) = TcpStream::from_std(stream) else { return };
+            let (account, open) = (client.account.clone(), &workers.gateway.metrics.connections);
+            let key = workers.readers.lock().insert((account.clone(), None));
+            open.inc();
+            account.evicted.run_until_cancelled(serve(client, stream, protocol)).await;
+            open.dec();
+            workers.readers.lock().remove(key);
+        };
+        connections.spawn_on(connection, thread);
+    }
+
+    /// Resolves when every admitted connection has ended.
+    pub async fn idle(&self) {
+        for (_, connections) in &self.threads {
+            connections.close();
+            connections.wait().await;
+        }
+    }
+
+    /// A client may leave its replies unread for as long as nobody else needs the memory.
+    async fn evict_stalled_readers(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(CHOKED_PATIENCE / 2).await;
+            let budget = &self.gateway.budget;
+            let slow_peer = self.gateway.config.load().limits.slow_peer;
+            let patience = budget
+                .is_choked()
+                .then_some(CHOKED_PATIENCE)
+                .or(budget.is_tight().then_some(slow_peer));
+            for (account, stalled_since) in self.readers.lock().values_mut() {
+                *stalled_since =
+                    account.check_stalled().then(|| stalled_since.unwrap_or_else(Instant::now));
+                if stalled_since
+                    .zip(patience)
+                    .is_some_and(|(since, patience)| since.elapsed() >= patience)
+                {
+                    self.gateway.metrics.readers_evicted.inc();
+                    account.evicted.cancel();
+                }
+            }
+        }
+    }
+}
+
+async fn serve(client: Arc<Client>, stream: TcpStream, protocol: Protocol) {
+    // Boxed, so that a connection pays for the state of one protocol only.
+    match protocol {
+        Protocol::Grpc => Box::pin(grpc::serve(client, stream)).await,
+        Protocol::Http => Box::pin(rest::serve(client, stream, rest::answer)).await,
+        Protocol::Metrics => Box::pin(rest::serve(client, stream, rest::answer_scrape)).await,
+    }
+}
