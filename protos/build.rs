@@ -5,8 +5,10 @@ use prost::Message;
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
     let files = ["grpc_service.proto", "health.proto", "reflection.proto"];
-    let descriptors =
-        protox::Compiler::new(["proto"])?.include_imports(true).open_files(files)?.file_descriptor_set();
+    let descriptors = protox::Compiler::new(["proto"])?
+        .include_imports(true)
+        .open_files(files)?
+        .file_descriptor_set();
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
 

@@ -147,6 +147,9 @@ mod tests {
         assert_eq!(fault(&packed, 299_999), InflateError::TooLarge(299_999));
         assert_eq!(fault(&packed[..packed.len() - 1], usize::MAX), InflateError::Truncated);
         assert!(matches!(fault(b"plain text", usize::MAX), InflateError::Corrupt(_)));
-        assert!(matches!(fault(&[&packed[..], b"x"].concat(), usize::MAX), InflateError::Corrupt(_)));
+        assert!(matches!(
+            fault(&[&packed[..], b"x"].concat(), usize::MAX),
+            InflateError::Corrupt(_)
+        ));
     }
 }

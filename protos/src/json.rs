@@ -10,7 +10,9 @@ use crate::{
 };
 
 fn descriptor<M: Name>() -> prost_reflect::MessageDescriptor {
-    DESCRIPTORS.get_message_by_name(&M::full_name()).expect("types are generated from these descriptors")
+    DESCRIPTORS
+        .get_message_by_name(&M::full_name())
+        .expect("types are generated from these descriptors")
 }
 
 /// Protobuf's JSON mapping with Triton's choices: original names, defaults shown, plain numbers.
@@ -21,7 +23,9 @@ pub fn encode<M: Name>(message: &M) -> Value {
         .stringify_64_bit_integers(false);
     DynamicMessage::decode(descriptor::<M>(), message.encode_to_vec().as_slice())
         .ok()
-        .and_then(|message| message.serialize_with_options(serde_json::value::Serializer, &options).ok())
+        .and_then(|message| {
+            message.serialize_with_options(serde_json::value::Serializer, &options).ok()
+        })
         .unwrap_or_default()
 }
 
@@ -57,7 +61,11 @@ mod tests {
 
     #[test]
     fn a_config_has_numbers_for_dims_and_names_for_enums() {
-        let input = ModelInput { data_type: DataType::TypeFp32.into(), dims: vec![-1, 4], ..Default::default() };
+        let input = ModelInput {
+            data_type: DataType::TypeFp32.into(),
+            dims: vec![-1, 4],
+            ..Default::default()
+        };
         let config = ModelConfig { input: vec![input], ..Default::default() };
         let json = encode(&config);
         assert_eq!(json["input"][0]["dims"], json!([-1, 4]));

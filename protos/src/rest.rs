@@ -15,12 +15,20 @@ pub enum Route {
     Load(String),
     Unload(String),
     /// `kind` is "system" or "cuda"; an empty `region` means all.
-    SharedMemory { kind: &'static str, region: String, action: SharedMemoryAction },
+    SharedMemory {
+        kind: &'static str,
+        region: String,
+        action: SharedMemoryAction,
+    },
     /// The trace settings of one model, or of the server.
     Trace(Option<String>),
     Logging,
     /// `version` is empty or all digits.
-    Model { name: String, version: String, action: ModelAction },
+    Model {
+        name: String,
+        version: String,
+        action: ModelAction,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +71,9 @@ impl ModelAction {
         }
         if self != ModelAction::Metadata {
             path.push('/');
-            path.extend(Self::ALL.iter().find(|(action, _)| *action == self).map(|(_, word)| *word));
+            path.extend(
+                Self::ALL.iter().find(|(action, _)| *action == self).map(|(_, word)| *word),
+            );
         }
         path
     }
@@ -89,7 +99,9 @@ impl Route {
             ["cudasharedmemory", ref rest @ ..] => Route::shared_memory("cuda", rest)?,
             ["models", "stats"] => Route::AllStatistics,
             ["models", name, "trace", "setting"] => Route::Trace(Some(name.into())),
-            ["models", name, "versions", version, ref rest @ ..] => Route::model(name, version, rest)?,
+            ["models", name, "versions", version, ref rest @ ..] => {
+                Route::model(name, version, rest)?
+            }
             ["models", name, ref rest @ ..] => Route::model(name, "", rest)?,
             _ => return None,
         })
@@ -124,8 +136,13 @@ impl Route {
             Route::Index
             | Route::Load(_)
             | Route::Unload(_)
-            | Route::SharedMemory { action: SharedMemoryAction::Register | SharedMemoryAction::Unregister, .. }
-            | Route::Model { action: Infer | Generate | GenerateStream, .. } => method == Method::POST,
+            | Route::SharedMemory {
+                action: SharedMemoryAction::Register | SharedMemoryAction::Unregister,
+                ..
+            }
+            | Route::Model { action: Infer | Generate | GenerateStream, .. } => {
+                method == Method::POST
+            }
             _ => method == Method::GET,
         }
     }

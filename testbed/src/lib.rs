@@ -1,0 +1,8 @@
+//! Runs the programs together: the demo, fault runs, and simulations of the scheduler.
+
+pub mod chaos;
+pub mod checked;
+pub mod decision_cost;
+pub mod demo;
+pub mod gateway;
+pub mod sim;

@@ -95,7 +95,12 @@ impl Channel {
 
     /// Sends one framed message, half-closes, and waits for the reply's headers.
     /// Dropping the future or the call cancels it.
-    pub async fn call(&self, path: &'static str, mut headers: HeaderMap, framed: Rope) -> Result<Call, CallError> {
+    pub async fn call(
+        &self,
+        path: &'static str,
+        mut headers: HeaderMap,
+        framed: Rope,
+    ) -> Result<Call, CallError> {
         headers.insert(header::CONTENT_TYPE, CONTENT_TYPE);
         headers.insert(header::TE, HeaderValue::from_static("trailers"));
         let mut parts = uri::Parts::default();
@@ -104,10 +109,16 @@ impl Channel {
         parts.path_and_query = Some(uri::PathAndQuery::from_static(path));
         let mut request = Request::new(());
         *request.method_mut() = Method::POST;
-        *request.uri_mut() = Uri::from_parts(parts).expect("scheme, authority and path are all set");
+        *request.uri_mut() =
+            Uri::from_parts(parts).expect("scheme, authority and path are all set");
         *request.headers_mut() = headers;
 
-        let opened = self.sender.clone().ready().await.and_then(|mut sender| sender.send_request(request, false));
+        let opened = self
+            .sender
+            .clone()
+            .ready()
+            .await
+            .and_then(|mut sender| sender.send_request(request, false));
         let (response, mut body) = opened.map_err(|error| {
             self.closed.store(true, Ordering::Relaxed);
             CallError::Unsent(error.to_string())
@@ -116,7 +127,10 @@ impl Channel {
         let _ = body.send_data(framed, true);
         let (head, body) = response.await?.into_parts();
         if !head.status.is_success() {
-            return Err(CallError::Unsent(format!("HTTP status {} in place of a gRPC reply", head.status)));
+            return Err(CallError::Unsent(format!(
+                "HTTP status {} in place of a gRPC reply",
+                head.status
+            )));
         }
         Ok(Call { headers: head.headers, body, received: Rope::default() })
     }
@@ -135,7 +149,11 @@ impl Channel {
     }
 
     /// A unary call with typed messages.
-    pub async fn ask<R: Message + Default>(&self, path: &'static str, request: &impl Message) -> Result<R, Status> {
+    pub async fn ask<R: Message + Default>(
+        &self,
+        path: &'static str,
+        request: &impl Message,
+    ) -> Result<R, Status> {
         let framed = frame(request.encode_to_vec().into(), false);
         self.unary(path, HeaderMap::new(), framed, Reply::CONTROL_LIMIT).await?.decode()
     }
@@ -207,7 +225,8 @@ impl Reply {
         if !self.status.is_ok() {
             return Err(self.status);
         }
-        let (prefix, message) = take_message(&mut self.framed).ok_or_else(|| unreadable("it has no message"))?;
+        let (prefix, message) =
+            take_message(&mut self.framed).ok_or_else(|| unreadable("it has no message"))?;
         if prefix.compressed { inflate(&message, limit).map_err(unreadable) } else { Ok(message) }
     }
 
@@ -218,7 +237,12 @@ impl Reply {
 
 impl From<Status> for Reply {
     fn from(status: Status) -> Self {
-        Reply { headers: HeaderMap::new(), framed: Rope::default(), trailers: status.to_trailers(), status }
+        Reply {
+            headers: HeaderMap::new(),
+            framed: Rope::default(),
+            trailers: status.to_trailers(),
+            status,
+        }
     }
 }
 

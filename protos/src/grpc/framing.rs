@@ -32,7 +32,8 @@ pub fn frame(mut message: Rope, compressed: bool) -> Rope {
 
 /// Removes the first message from `received`, once all of it is there.
 pub fn take_message(received: &mut Rope) -> Option<(Prefix, Rope)> {
-    let prefix = Prefix::peek(received).filter(|prefix| received.len() - Prefix::LEN >= prefix.len)?;
+    let prefix =
+        Prefix::peek(received).filter(|prefix| received.len() - Prefix::LEN >= prefix.len)?;
     received.advance(Prefix::LEN);
     Some((prefix, received.split_to(prefix.len)))
 }
@@ -52,6 +53,9 @@ mod tests {
             received.append(wire.split_to(1));
             messages.extend(take_message(&mut received).map(|(p, m)| (p.compressed, m.to_bytes())));
         }
-        assert_eq!(messages, [(false, "first".into()), (false, Bytes::new()), (true, "third".into())]);
+        assert_eq!(
+            messages,
+            [(false, "first".into()), (false, Bytes::new()), (true, "third".into())]
+        );
     }
 }

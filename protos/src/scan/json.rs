@@ -43,7 +43,9 @@ fn parameters(reader: &mut Reader, head: &mut RequestHead) -> Result<(), ScanErr
 fn tensor(reader: &mut Reader, head: &mut RequestHead, is_input: bool) -> Result<(), ScanError> {
     let mut shape = Shape::SCALAR;
     reader.object(&["shape", "parameters"], |reader, key| match key {
-        "shape" => reader.array(|reader| reader.word().map(|dim| shape.push(dim.parse().unwrap_or(0)))),
+        "shape" => {
+            reader.array(|reader| reader.word().map(|dim| shape.push(dim.parse().unwrap_or(0))))
+        }
         _ => reader.object(&["shared_memory_region"], |reader, _| {
             head.uses_shared_memory = true;
             reader.skip()
@@ -109,7 +111,10 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn array(&mut self, item: impl FnMut(&mut Self) -> Result<(), ScanError>) -> Result<(), ScanError> {
+    fn array(
+        &mut self,
+        item: impl FnMut(&mut Self) -> Result<(), ScanError>,
+    ) -> Result<(), ScanError> {
         self.list(*b"[]", item)
     }
 
@@ -166,7 +171,9 @@ impl<'a> Reader<'a> {
     fn skip(&mut self) -> Result<(), ScanError> {
         match self.next() {
             Some(b'"' | b'[' | b'{') => self.skip_nested(),
-            Some(b',' | b':' | b']' | b'}') | None => Err(self.cursor.malformed("a value is missing")),
+            Some(b',' | b':' | b']' | b'}') | None => {
+                Err(self.cursor.malformed("a value is missing"))
+            }
             Some(_) => {
                 self.seek(|byte| byte.is_ascii_whitespace() || b",:]}".contains(&byte));
                 Ok(())

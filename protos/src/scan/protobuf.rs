@@ -67,7 +67,9 @@ fn each_field<'a>(
             0 => Value::Varint(varint(&mut cursor)?),
             1 => cursor.take(8).map(|_| Value::Other)?,
             2 => Value::Bytes(varint(&mut cursor).and_then(|len| cursor.take(len))?),
-            3 if open_groups.len() == MAX_GROUP_DEPTH => return Err(ScanError::TooDeep(MAX_GROUP_DEPTH)),
+            3 if open_groups.len() == MAX_GROUP_DEPTH => {
+                return Err(ScanError::TooDeep(MAX_GROUP_DEPTH));
+            }
             3 => {
                 open_groups.push(number);
                 continue;
@@ -134,8 +136,12 @@ fn parameter(entry: Cursor) -> Result<(String, Parameter), ScanError> {
 fn request_parameter(entry: Cursor, head: &mut RequestHead) -> Result<(), ScanError> {
     let (key, value) = parameter(entry)?;
     match (key.as_str(), value) {
-        ("sequence_id", Parameter::Int(id)) => head.sequence_id = SequenceId::Number(id as u64).if_set(),
-        ("sequence_id", Parameter::Text(id)) => head.sequence_id = SequenceId::Text(text(id)?).if_set(),
+        ("sequence_id", Parameter::Int(id)) => {
+            head.sequence_id = SequenceId::Number(id as u64).if_set()
+        }
+        ("sequence_id", Parameter::Text(id)) => {
+            head.sequence_id = SequenceId::Text(text(id)?).if_set()
+        }
         ("sequence_id", _) => head.sequence_id = None,
         ("sequence_start", value) => head.sequence_start = matches!(value, Parameter::Bool(true)),
         ("sequence_end", value) => head.sequence_end = matches!(value, Parameter::Bool(true)),

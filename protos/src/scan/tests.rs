@@ -11,12 +11,20 @@ use crate::{
 
 /// The head of a request that prost has decoded in full.
 fn expected(request: ModelInferRequest) -> RequestHead {
-    let parameter = |key: &str| request.parameters.get(key).and_then(|p| p.parameter_choice.clone());
-    let mut tensor_parameters =
-        request.inputs.iter().map(|t| &t.parameters).chain(request.outputs.iter().map(|t| &t.parameters));
+    let parameter =
+        |key: &str| request.parameters.get(key).and_then(|p| p.parameter_choice.clone());
+    let mut tensor_parameters = request
+        .inputs
+        .iter()
+        .map(|t| &t.parameters)
+        .chain(request.outputs.iter().map(|t| &t.parameters));
     RequestHead {
         rows: request.inputs.iter().find_map(|t| t.shape.first()).map(|&rows| rows.max(0) as u64),
-        elements: request.inputs.iter().map(|t| element_count(&t.shape)).fold(0, u64::saturating_add),
+        elements: request
+            .inputs
+            .iter()
+            .map(|t| element_count(&t.shape))
+            .fold(0, u64::saturating_add),
         sequence_id: match parameter("sequence_id") {
             Some(Choice::Int64Param(id)) if id != 0 => Some(SequenceId::Number(id as u64)),
             Some(Choice::StringParam(id)) if !id.is_empty() => Some(SequenceId::Text(id)),
@@ -61,13 +69,15 @@ fn delimited<S>(field: u64, content: S) -> Wire
 where
     S: Strategy<Value: Into<Vec<u8>>> + 'static,
 {
-    let wrap = move |bytes: Vec<u8>| [varints(&[field << 3 | 2, bytes.len() as u64]), bytes].concat();
+    let wrap =
+        move |bytes: Vec<u8>| [varints(&[field << 3 | 2, bytes.len() as u64]), bytes].concat();
     content.prop_map(move |content| wrap(content.into())).boxed()
 }
 
 fn unknown_field() -> Wire {
     // The group hides a field that looks like the model's name.
-    let group = [varints(&[90 << 3 | 3, 1 << 3 | 2, 1]), b"x".to_vec(), varints(&[90 << 3 | 4])].concat();
+    let group =
+        [varints(&[90 << 3 | 3, 1 << 3 | 2, 1]), b"x".to_vec(), varints(&[90 << 3 | 4])].concat();
     prop_oneof![
         scalar(20),
         delimited(300, vec(any::<u8>(), 0..20)),
@@ -91,11 +101,16 @@ fn map_entry(field: u64, keys: &'static [&'static str]) -> Wire {
 }
 
 fn request() -> Wire {
-    const TENSOR_KEYS: &[&str] = &["shared_memory_region", "classification", "binary_data", "other"];
-    const KEYS: &[&str] = &["sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "other"];
+    const TENSOR_KEYS: &[&str] =
+        &["shared_memory_region", "classification", "binary_data", "other"];
+    const KEYS: &[&str] =
+        &["sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "other"];
     let packed = delimited(3, vec(number(), 0..4).prop_map(|dims| varints(&dims)));
     let contents = delimited(5, delimited(6, Just([0; 8])));
-    let input = message(vec![delimited(1, "[a-z]*"), scalar(3), packed, map_entry(4, TENSOR_KEYS), contents], 5);
+    let input = message(
+        vec![delimited(1, "[a-z]*"), scalar(3), packed, map_entry(4, TENSOR_KEYS), contents],
+        5,
+    );
     let output = message(vec![delimited(1, "[a-z]*"), map_entry(2, TENSOR_KEYS)], 2);
     let fields = vec![
         delimited(1, ".{0,8}"),
@@ -155,7 +170,8 @@ proptest! {
 
 #[test]
 fn truncated_protobuf_is_refused() {
-    let request = ModelInferRequest { raw_input_contents: vec![vec![0; 100].into()], ..Default::default() };
+    let request =
+        ModelInferRequest { raw_input_contents: vec![vec![0; 100].into()], ..Default::default() };
     let wire = request.encode_to_vec();
     let error = scan_protobuf(&split(&wire[..50], &[8])).unwrap_err();
     assert_eq!(error.to_string(), "a field is longer than its message at byte 2");
@@ -175,7 +191,8 @@ fn json_is_read_as_triton_reads_it() {
 
 #[test]
 fn json_depth_is_limited() {
-    let nested = |depth: usize| format!(r#"{{"x": {}{}}}"#, "[".repeat(depth - 1), "]".repeat(depth - 1));
+    let nested =
+        |depth: usize| format!(r#"{{"x": {}{}}}"#, "[".repeat(depth - 1), "]".repeat(depth - 1));
     assert_eq!(scan_text(&nested(100)), Ok(RequestHead::default()));
     assert_eq!(scan_text(&nested(101)), Err(ScanError::TooDeep(100)));
 }

@@ -1,0 +1,171 @@
+//! A deterministic simulation: the real scheduler between modelled clients and servers.
+//! It panics if a request ends twice, never ends, or leaves capacity behind.
+
+mod engine;
+mod server;
+
+use std::ops::RangeInclusive;
+
+pub use engine::run;
+use tidegate_scheduler::{Affinity, Refusal, Settings};
+
+#[derive(Clone, Debug, Default)]
+pub struct Scenario {
+    pub settings: Settings,
+    pub models: Vec<Model>,
+    pub servers: Vec<Server>,
+    pub clients: Vec<Clients>,
+    /// At this second, this server changes.
+    pub changes: Vec<(f64, usize, Change)>,
+    /// Clients send for this long. The run lasts until all is answered.
+    pub seconds: f64,
+    pub seed: u64,
+}
+
+/// A batch takes `(fixed_ms + row_ms * rows) / speed`.
+#[derive(Clone, Copy, Debug)]
+pub struct Model {
+    pub fixed_ms: f64,
+    pub row_ms: f64,
+    pub max_batch: u32,
+    /// How long a short batch is held back. `None` means no batching.
+    pub delay_ms: Option<f64>,
+}
+
+/// It holds every model, and each GPU runs one batch at a time.
+#[derive(Clone, Copy, Debug)]
+pub struct Server {
+    pub pool: u8,
+    pub speed: f64,
+    pub gpus: u32,
+    pub round_trip_ms: f64,
+    pub has_statistics: bool,
+    pub has_config: bool,
+    pub fixed_window: Option<u32>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Clients {
+    pub model: usize,
+    pub arrivals: Arrivals,
+    pub rows: RangeInclusive<u32>,
+    pub deadline_ms: Option<f64>,
+    pub affinity: Affinity,
+    /// Shares of requests that are abandoned, and that crash their server.
+    pub abandon: f64,
+    pub poison: f64,
+    /// Send straight to this server, unseen by the scheduler.
+    pub bypass: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Arrivals {
+    /// So many clients, each sending again after a mean pause in seconds.
+    Closed(u32, f64),
+    Poisson(f64),
+    Burst(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Change {
+    Speed(f64),
+    Crash,
+    Freeze,
+    HangGpu,
+    FailFast,
+    Recover,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum End {
+    Served { server: usize },
+    Failed,
+    Refused(Refusal),
+    Abandoned,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Record {
+    pub clients: usize,
+    pub rows: u32,
+    pub arrived: f64,
+    pub ended: f64,
+    pub end: End,
+    pub is_poison: bool,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Outcome {
+    pub records: Vec<Record>,
+    pub migrations: u64,
+    pub rescues: u64,
+    pub crashes: u64,
+    /// The most rows that were ever on their way to or in each server.
+    pub most_in_flight: Vec<u64>,
+}
+
+impl Model {
+    pub fn batched(fixed_ms: f64, row_ms: f64, max_batch: u32) -> Model {
+        Model { fixed_ms, row_ms, max_batch, delay_ms: Some(0.0) }
+    }
+
+    pub fn seconds(&self, rows: u32) -> f64 {
+        (self.fixed_ms + self.row_ms * f64::from(rows)) / 1e3
+    }
+}
+
+impl Server {
+    pub fn new(speed: f64) -> Server {
+        Server {
+            pool: 0,
+            speed,
+            gpus: 1,
+            round_trip_ms: 0.4,
+            has_statistics: true,
+            has_config: true,
+            fixed_window: None,
+        }
+    }
+}
+
+impl Clients {
+    pub fn new(arrivals: Arrivals, rows: RangeInclusive<u32>) -> Clients {
+        Clients {
+            model: 0,
+            arrivals,
+            rows,
+            deadline_ms: None,
+            affinity: Affinity::ANY,
+            abandon: 0.0,
+            poison: 0.0,
+            bypass: None,
+        }
+    }
+}
+
+impl Outcome {
+    pub fn served(&self, during: std::ops::Range<f64>) -> impl Iterator<Item = &Record> {
+        self.records.iter().filter(move |record| {
+            matches!(record.end, End::Served { .. }) && during.contains(&record.ended)
+        })
+    }
+
+    pub fn rows_per_second(&self, during: std::ops::Range<f64>) -> f64 {
+        self.served(during.clone()).map(|record| f64::from(record.rows)).sum::<f64>()
+            / (during.end - during.start)
+    }
+
+    pub fn latency_ms(&self, percentile: f64, from: f64) -> f64 {
+        let mut latencies: Vec<_> =
+            self.served(from..f64::MAX).map(|record| record.ended - record.arrived).collect();
+        latencies.sort_by(f64::total_cmp);
+        1e3 * latencies[((latencies.len() - 1) as f64 * percentile / 100.0).round() as usize]
+    }
+
+    /// The share of rows that one server served.
+    pub fn share(&self, server: usize, during: std::ops::Range<f64>) -> f64 {
+        let own = self.served(during.clone()).filter(|record| record.end == End::Served { server });
+        own.map(|record| f64::from(record.rows)).sum::<f64>()
+            / self.served(during).map(|record| f64::from(record.rows)).sum::<f64>()
+    }
+}
