@@ -19,3 +19,12 @@ mod serve;
 
 #[doc(hidden)]
 pub use cli::main;
+
+/// Gives the fuzzer the text parsers, which are otherwise private.
+#[cfg(fuzzing)]
+pub fn fuzz_parsers(data: &[u8]) {
+    let text = String::from_utf8_lossy(data);
+    config::fuzz(data);
+    metrics::fuzz(&text);
+    let _ = catalog::Version::requested(&text);
+}

@@ -23,7 +23,6 @@ pub enum Route {
     /// The trace settings of one model, or of the server.
     Trace(Option<String>),
     Logging,
-    /// `version` is empty or all digits.
     Model {
         name: String,
         version: String,
@@ -125,8 +124,11 @@ impl Route {
     fn model(name: &str, version: &str, rest: &[&str]) -> Option<Route> {
         let word = rest.first().copied().unwrap_or_default();
         let &(action, _) = ModelAction::ALL.iter().find(|(_, known)| *known == word)?;
-        (rest.len() <= 1 && version.bytes().all(|byte| byte.is_ascii_digit()))
-            .then(|| Route::Model { name: name.into(), version: version.into(), action })
+        (rest.len() <= 1).then(|| Route::Model {
+            name: name.into(),
+            version: version.into(),
+            action,
+        })
     }
 
     pub fn allows(&self, method: &Method) -> bool {
@@ -164,15 +166,9 @@ mod tests {
 
     #[test]
     fn near_misses_are_no_routes() {
-        for path in [
-            "",
-            "/v2/",
-            "/v2/models",
-            "/v2/models//infer",
-            "/v2/models/m/versions/x/infer",
-            "/v2/models/m/infer/more",
-            "//v2",
-        ] {
+        for path in
+            ["", "/v2/", "/v2/models", "/v2/models//infer", "/v2/models/m/infer/more", "//v2"]
+        {
             assert_eq!(Route::parse(path), None, "{path}");
         }
     }

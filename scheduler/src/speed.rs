@@ -113,7 +113,8 @@ impl Speed {
 
     pub fn curve(&self) -> Option<Curve> {
         let (size, seconds) = (self.size.get()?, self.seconds.get()?);
-        let overhead = self.overhead.unwrap_or(size);
+        // Until the shape is known, a slow server must not be expected to gain from a long queue.
+        let overhead = self.overhead.unwrap_or(0.0);
         let per_unit = seconds / (overhead + size);
         Some(Curve { fixed: per_unit * overhead, per_unit })
     }

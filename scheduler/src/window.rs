@@ -7,6 +7,8 @@ use crate::{Execution, LaneSpec, speed::Curve};
 const EFFICIENCY: f64 = 0.99;
 /// Path delay varies, and too little on the wire costs throughput where too much costs little.
 const WIRE_MARGIN: f64 = 1.25;
+/// Replies show a batch's overhead only to about this factor.
+const INFERENCE_MARGIN: f64 = 2.0;
 /// Batches are first assumed to be worth this many requests, and then twice what has been tried.
 const FIRST_BATCH: f64 = 4.0;
 /// Requests at once on a server whose parallelism is unknown.
@@ -18,6 +20,8 @@ const PACING_GAIN: f64 = 1.25;
 pub struct Evidence {
     pub curve: Option<Curve>,
     pub shape_known: bool,
+    /// The batches were inferred from replies, and not reported by the server.
+    pub inferred: bool,
     pub request_size: f64,
     pub row_size: f64,
     /// The most that has been in flight over the life of one request.
@@ -69,7 +73,9 @@ impl Window {
         };
 
         let peak_rate = instances * limit / curve.seconds(limit);
-        let efficient = if seen.shape_known { efficient_batch(curve, limit) } else { limit };
+        let margin = if seen.inferred { INFERENCE_MARGIN } else { 1.0 };
+        let efficient =
+            if seen.shape_known { margin * efficient_batch(curve, limit) } else { limit };
         // A batch shorter than the batching delay leaves the server waiting for the next.
         let batch = efficient.max(peak_rate * delay).min(tried).clamp(seen.request_size, limit);
         let rate = instances * batch / curve.seconds(batch);
@@ -109,6 +115,7 @@ mod tests {
         let seen = Evidence {
             curve: Some(curve),
             shape_known: true,
+            inferred: false,
             request_size: 1.0,
             row_size: 1.0,
             largest_tried: 1000.0,

@@ -1,6 +1,6 @@
 """What is tried again, what is not, and what waits for a server to return."""
 
-from harness import metrics, models
+from harness import models
 from harness.client import TRANSPORTS
 from harness.messages import floats, grpc_request
 from harness.waiting import wait_until
@@ -44,7 +44,8 @@ def test_tries_are_bounded_and_end_with_tritons_error(lab):
     ours = lab.rpc(gateway.address).infer(request)
     assert "Exceeds maximum queue size" in ours.text
     assert ours == lab.rpc(server.address).infer(request)
-    assert 1 <= gateway.metric("tidegate_backend_requests_total") <= 3
+    # Being turned away costs no GPU time, so it may happen four times per try.
+    assert gateway.metric("tidegate_backend_requests_total") == 4 * 3
 
 
 def test_retrying_work_that_may_have_run_can_be_turned_off(lab, transport):
@@ -71,10 +72,12 @@ def test_requests_that_every_server_fails_take_no_server_out(lab):
 
 def test_a_server_that_fails_what_others_serve_is_taken_out_and_probed_back_in(lab):
     sick, healthy = lab.triton(models.affine(on_negative="error")), lab.triton(models.affine())
-    client = lab.client(lab.front(sick, healthy, scheduling=ROUND_ROBIN).address, "grpc")
+    gateway = lab.front(sick, healthy, scheduling=ROUND_ROBIN)
+    client = lab.client(gateway.address, "grpc")
 
     def failures():
-        return metrics.total(sick.address.metrics, "nv_inference_request_failure")
+        # This Triton's own failure counters leave out errors that a Python model returns.
+        return gateway.metric("tidegate_backend_requests_total", backend=sick.address.grpc)
 
     def is_avoided():
         before = failures()

@@ -68,6 +68,12 @@ def test_a_stream_gives_tritons_messages(site, script):
     model, requests = SCRIPTS[script]
     ours, real = site.ask_grpc(model, lambda rpc: rpc.stream(requests))
     assert real.code == "OK"
+    # Replies without outputs echo the request's version, which the gateway always fills in.
+    for message, expected in zip(ours.reply, real.reply, strict=True):
+        response = expected.infer_response
+        if response.model_name and not response.outputs:
+            assert message.infer_response.model_version == "1"
+            response.model_version = "1"
     assert ours == real
 
 

@@ -106,8 +106,9 @@ impl HttpPool {
         Ok(sender)
     }
 
-    pub async fn accepts_connections(&self) -> bool {
-        connect(&self.address).await.is_ok()
+    /// Whether a new connection is served. One that is merely accepted may be closed at once.
+    pub async fn serves_new_connections(&self) -> bool {
+        HttpPool::new(self.address.clone(), 1).get("/v2/health/live", 4096).await.is_ok()
     }
 
     /// Closes connections that have been idle for long, or `all` idle ones.

@@ -140,9 +140,9 @@ async fn probe(
         Ok(ServerLiveResponse { live: false }) => {
             Err((Health::Draining, "it says that it is not live".into()))
         }
-        // A stopping Triton closes its HTTP port first, and waits for our connections to end.
-        _ if backend.http.worked.load(Relaxed) && !backend.http.accepts_connections().await => {
-            Err((Health::Draining, "its HTTP port has closed".into()))
+        // A stopping Triton first turns new HTTP connections away, and waits for ours to end.
+        _ if backend.http.worked.load(Relaxed) && !backend.http.serves_new_connections().await => {
+            Err((Health::Draining, "its HTTP port takes no new connections".into()))
         }
         _ => Ok(round_trip),
     }

@@ -129,6 +129,18 @@ impl Config {
     }
 }
 
+#[cfg(fuzzing)]
+pub fn fuzz(data: &[u8]) {
+    if let Ok(address) = HostPort::parse(&String::from_utf8_lossy(data), &Origin(String::new())) {
+        assert_eq!(address.authority().port_u16(), Some(address.port()));
+    }
+    // An endpoint's host would be looked up.
+    let text = text::Text::new("fuzz.toml".as_ref(), data);
+    if !text.parse::<file::File>().is_ok_and(|file| !file.endpoints.0.is_empty()) {
+        let _ = resolve::resolve(&text, &Source::default(), None);
+    }
+}
+
 impl Protocol {
     pub fn name(self) -> &'static str {
         match self {

@@ -120,6 +120,15 @@ impl Merged {
     }
 }
 
+#[cfg(fuzzing)]
+pub fn fuzz(page: &str) {
+    let mut merged = Merged::default();
+    merged.add(page, "p", "b");
+    assert!(
+        merged.into_text().lines().all(|line| line.starts_with("nv_") || line.starts_with("# "))
+    );
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

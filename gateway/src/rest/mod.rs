@@ -29,7 +29,7 @@ const LINGER: Duration = Duration::from_secs(5);
 
 pub async fn answer(client: Arc<Client>, request: Request<Incoming>) -> Response {
     let (head, mut body) = request.into_parts();
-    let route = match Route::parse(head.uri.path()) {
+    let route = match Route::parse(head.uri.path()).filter(|route| exists(&client, route)) {
         Some(route) if route.allows(&head.method) => Ok(route),
         Some(_) => Err(failure(&client, StatusCode::METHOD_NOT_ALLOWED, "Method Not Allowed")),
         None => Err(failure(&client, StatusCode::NOT_FOUND, "Not Found")),
@@ -56,6 +56,13 @@ pub async fn answer(client: Arc<Client>, request: Request<Incoming>) -> Response
         }));
     }
     answered.unwrap_or_else(|status| error(&client, &status))
+}
+
+/// Triton's routes take only numbers as versions. Other servers' tags are routes while they are served.
+fn exists(client: &Client, route: &Route) -> bool {
+    let Route::Model { name, version, .. } = route else { return true };
+    version.bytes().all(|byte| byte.is_ascii_digit())
+        || client.view().versions_of(name).any(|model| model.version.as_str() == version)
 }
 
 pub async fn answer_scrape(client: Arc<Client>, request: Request<Incoming>) -> Response {

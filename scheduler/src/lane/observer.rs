@@ -161,6 +161,7 @@ impl Observer {
         Evidence {
             curve: self.speed.curve(),
             shape_known: self.speed.overhead().is_some(),
+            inferred: self.statistics_at.is_none(),
             request_size: self.request_size.or(1.0),
             row_size: self.row_size().unwrap_or(1.0),
             largest_tried: self.largest_tried,

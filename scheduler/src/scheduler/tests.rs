@@ -1,1 +1,265 @@
+//! Rules, one at a time. The testbed's simulator covers behaviour under load.
 
+use std::time::Duration;
+
+use crate::*;
+
+const SERIAL: LaneSpec = LaneSpec {
+    max_batch: 8,
+    instances: 1,
+    execution: Execution::Serial,
+    queue_limit: None,
+    sequences: None,
+};
+const STATEFUL: LaneSpec = LaneSpec {
+    sequences: Some(SequenceSpec { slots: 1, idle_limit: Duration::from_secs(1) }),
+    ..SERIAL
+};
+
+/// Servers that each take one request at a time.
+struct Rig {
+    scheduler: Scheduler,
+    now: Time,
+    model: ModelId,
+    servers: Vec<ServerId>,
+}
+
+impl Rig {
+    fn new(lanes: &[LaneSpec]) -> Rig {
+        let (mut scheduler, now) = (Scheduler::default(), Time(0));
+        let model = scheduler.add_model();
+        let servers = lanes.iter().map(|&lane| {
+            let server =
+                scheduler.add_server(ServerSpec { pool: 0, gpus: 1, fixed_window: Some(1) });
+            scheduler.set_lane(now, server, model, Some(lane));
+            scheduler.handle_health(now, server, Health::Up);
+            server
+        });
+        Rig { servers: servers.collect(), scheduler, now, model }
+    }
+
+    fn submit(&mut self, change: impl FnOnce(&mut Request)) -> RequestId {
+        let mut request = Request::new(self.model, 1);
+        change(&mut request);
+        self.scheduler.handle_request(self.now, request)
+    }
+
+    fn step(&mut self, key: u8, start: bool, end: bool) -> RequestId {
+        self.submit(|request| request.step = Some(Step { key: [key].into(), start, end }))
+    }
+
+    fn events(&mut self) -> Vec<Event> {
+        std::iter::from_fn(|| self.scheduler.poll_event()).collect()
+    }
+
+    #[track_caller]
+    fn dispatched(&mut self) -> Dispatch {
+        match self.events()[..] {
+            [Event::Dispatch(dispatch)] => dispatch,
+            ref events => panic!("expected one dispatch, got {events:?}"),
+        }
+    }
+
+    fn finish(&mut self, dispatch: Dispatch, outcome: Outcome) -> Verdict {
+        self.scheduler.handle_finish(self.now, dispatch.permit, outcome)
+    }
+
+    fn wait(&mut self, seconds: f64) {
+        let end = self.now.plus(seconds);
+        while let Some(at) = self.scheduler.poll_timeout().filter(|&at| at <= end) {
+            self.now = self.now.max(at);
+            self.scheduler.handle_timeout(self.now);
+        }
+        self.now = end;
+    }
+
+    /// Teaches the scheduler that a request takes `seconds`.
+    fn warm_up(&mut self, seconds: f64) {
+        for _ in 0..4 {
+            self.submit(|_| {});
+            let dispatch = self.dispatched();
+            self.wait(seconds);
+            self.finish(dispatch, Outcome::Served);
+        }
+    }
+}
+
+#[test]
+fn priority_orders_a_callers_own_requests_and_jumps_nobody_else() {
+    let mut rig = Rig::new(&[SERIAL]);
+    rig.submit(|_| {});
+    let mut running = rig.dispatched();
+    let ids = [(1, 9), (2, 9), (1, 9), (1, 1), (2, 9)]
+        .map(|(caller, priority)| rig.submit(|r| (r.caller, r.priority) = (caller, priority)));
+    for expected in [3, 1, 0, 2, 4] {
+        rig.finish(running, Outcome::Served);
+        running = rig.dispatched();
+        assert_eq!(running.request, ids[expected]);
+    }
+}
+
+#[test]
+fn a_large_request_waits_for_a_server_that_fits_it_and_blocks_no_small_one() {
+    let mut rig = Rig::new(&[SERIAL, LaneSpec { max_batch: 64, ..SERIAL }]);
+    rig.submit(|request| request.rows = 9);
+    let first = rig.dispatched();
+    // One that fits nowhere also goes to the largest, for its error.
+    let oversized = rig.submit(|request| request.rows = 65);
+    let small = rig.submit(|_| {});
+    let second = rig.dispatched();
+    assert_eq!(
+        (first.server, second.request, second.server),
+        (rig.servers[1], small, rig.servers[0])
+    );
+    rig.finish(second, Outcome::Served);
+    assert_eq!(rig.events(), []);
+    rig.finish(first, Outcome::Served);
+    assert_eq!(rig.dispatched().request, oversized);
+}
+
+#[test]
+fn an_abandoned_request_is_never_sent_and_a_running_one_keeps_its_capacity() {
+    let mut rig = Rig::new(&[SERIAL]);
+    let [running, abandoned, last] = [(); 3].map(|()| rig.submit(|_| {}));
+    let dispatch = rig.dispatched();
+    rig.scheduler.handle_cancel(rig.now, abandoned);
+    rig.scheduler.handle_cancel(rig.now, running);
+    assert_eq!(rig.events(), []);
+    assert_eq!(rig.finish(dispatch, Outcome::Served), Verdict::Discard);
+    assert_eq!(rig.dispatched().request, last);
+}
+
+#[test]
+fn a_waiting_request_fails_early_only_when_the_fastest_server_could_not_make_it() {
+    let mut rig = Rig::new(&[SERIAL]);
+    rig.warm_up(0.2);
+    rig.submit(|_| {});
+    rig.dispatched();
+    let deadline = rig.now.plus(1.0);
+    let request = rig.submit(|request| request.finish_by = Some(deadline));
+    rig.wait(0.8);
+    assert_eq!(rig.events(), []);
+    rig.wait(0.1);
+    assert_eq!(rig.events(), [Event::Refuse { request, why: Refusal::Hopeless }]);
+}
+
+#[test]
+fn requests_wait_for_a_lost_server_and_not_for_an_unloaded_model() {
+    let mut rig = Rig::new(&[SERIAL]);
+    rig.scheduler.handle_health(rig.now, rig.servers[0], Health::Down);
+    let request = rig.submit(|_| {});
+    rig.wait(30.0);
+    assert_eq!(rig.events(), []);
+    rig.scheduler.set_lane(rig.now, rig.servers[0], rig.model, None);
+    assert_eq!(rig.events(), [Event::Refuse { request, why: Refusal::NoModel }]);
+}
+
+#[test]
+fn work_that_may_have_run_is_repeated_only_where_allowed() {
+    for (outcome, verdict) in [
+        (Outcome::Broken, Verdict::Deliver),
+        (Outcome::Failed, Verdict::Deliver),
+        (Outcome::Full, Verdict::Retry),
+    ] {
+        let mut rig = Rig::new(&[SERIAL, SERIAL]);
+        rig.submit(|request| request.repeatable = false);
+        let dispatch = rig.dispatched();
+        assert_eq!(rig.finish(dispatch, outcome), verdict, "{outcome:?}");
+    }
+}
+
+#[test]
+fn a_model_that_is_always_slow_is_left_alone() {
+    let mut rig = Rig::new(&[SERIAL, SERIAL]);
+    // It expects exactly one dispatch each time, the first included.
+    rig.warm_up(60.0);
+    assert_eq!(rig.events(), []);
+}
+
+#[test]
+fn overdue_work_gets_one_copy_and_the_first_answer_wins() {
+    let mut rig = Rig::new(&[SERIAL, SERIAL, SERIAL]);
+    rig.warm_up(0.01);
+    let request = rig.submit(|_| {});
+    let original = rig.dispatched();
+    rig.wait(60.0);
+    let copy = rig.dispatched();
+    assert!(copy.rescue && copy.server != original.server);
+    assert_eq!(rig.finish(original, Outcome::Served), Verdict::Deliver);
+    assert_eq!(rig.events(), [Event::Abort { request, permit: copy.permit }]);
+    assert_eq!(rig.finish(copy, Outcome::Dropped), Verdict::Discard);
+    assert!(rig.scheduler.is_idle() && rig.scheduler.lanes(rig.model).all(|lane| !lane.ejected));
+}
+
+#[test]
+fn steps_run_in_order_on_their_server_and_starts_wait_for_a_slot() {
+    let mut rig = Rig::new(&[STATEFUL, STATEFUL]);
+    rig.step(1, true, false);
+    let first = rig.dispatched();
+    rig.step(2, true, false);
+    let other = rig.dispatched();
+    rig.finish(other, Outcome::Served);
+    let third_sequence = rig.step(3, true, false);
+    let steps = [rig.step(1, false, false), rig.step(1, false, true)];
+    assert_eq!(rig.events(), []);
+
+    let mut running = first;
+    for expected in steps.into_iter().chain([third_sequence]) {
+        rig.finish(running, Outcome::Served);
+        running = rig.dispatched();
+        assert_eq!((running.request, running.server), (expected, first.server));
+    }
+}
+
+#[test]
+fn an_idle_sequence_frees_its_slot() {
+    let mut rig = Rig::new(&[STATEFUL]);
+    rig.step(1, true, false);
+    let first = rig.dispatched();
+    rig.finish(first, Outcome::Served);
+    let waiting = rig.step(2, true, false);
+    rig.wait(1.0);
+    assert_eq!(rig.events(), []);
+    rig.wait(1.0);
+    assert_eq!(rig.dispatched().request, waiting);
+}
+
+#[test]
+fn every_step_of_a_lost_sequence_is_told_so_and_none_is_replayed() {
+    let mut rig = Rig::new(&[STATEFUL, STATEFUL]);
+    let mut ids =
+        vec![rig.step(1, true, false), rig.step(1, false, false), rig.step(1, false, false)];
+    let dispatch = rig.dispatched();
+    assert_eq!(rig.finish(dispatch, Outcome::Crashed), Verdict::Discard);
+    ids.push(rig.step(1, false, true));
+    let mut events = rig.events();
+    events.sort_by_key(|event| {
+        if let Event::Refuse { request, .. } = event {
+            ids.iter().position(|id| id == request)
+        } else {
+            None
+        }
+    });
+    assert_eq!(
+        events,
+        ids.into_iter()
+            .map(|request| Event::Refuse { request, why: Refusal::SequenceLost })
+            .collect::<Vec<_>>()
+    );
+    let restart = rig.step(1, true, false);
+    assert_eq!(rig.dispatched().request, restart);
+}
+
+#[test]
+fn a_server_that_leaves_finishes_its_sequences() {
+    let mut rig = Rig::new(&[STATEFUL, STATEFUL]);
+    rig.step(1, true, false);
+    let first = rig.dispatched();
+    rig.finish(first, Outcome::Served);
+    rig.scheduler.drain_lane(rig.now, first.server, rig.model);
+    rig.step(1, false, true);
+    let last = rig.dispatched();
+    assert!(last.server == first.server && rig.scheduler.is_busy(first.server));
+    rig.finish(last, Outcome::Served);
+    assert!(!rig.scheduler.is_busy(first.server));
+}

@@ -1,4 +1,10 @@
 //! One binary for all of the testbed's tests, since each costs a link.
 
 mod invariants;
+mod limits;
+mod runs;
 mod scheduling;
+
+fn program() -> &'static std::path::Path {
+    env!("CARGO_BIN_EXE_testbed").as_ref()
+}

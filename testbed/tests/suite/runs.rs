@@ -1,0 +1,108 @@
+//! Whole runs against emulated servers.
+
+use std::time::Duration;
+
+use clap::Parser;
+use testbed::checked::{Client, connect_grpc, echo_request};
+use testbed::gateway::{Gateway, eventually};
+use tidegate_emulator::{Emulator, Fault, Options, Profile};
+
+use crate::program;
+
+#[test]
+fn the_demo_shows_both_pools() {
+    let output =
+        std::process::Command::new(program()).args(["demo", "--seconds", "1"]).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success(), "{text}{}", String::from_utf8_lossy(&output.stderr));
+    for expected in ["(emulated)", "\n  t4 ", "\n  v100 ", "####"] {
+        assert!(text.contains(expected), "{text}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_short_chaos_run_loses_nothing() {
+    let outcome = testbed::chaos::run(program(), 60_000, 1).await.unwrap();
+    outcome.check_exact().unwrap();
+    assert!(outcome.served == 60_000 && !outcome.faults.is_empty(), "{outcome}");
+}
+
+#[tokio::test]
+async fn loadgen_shows_a_stall_in_an_open_loop() {
+    let mut server = Emulator::start(Options::new(Profile::Instant, 1)).unwrap();
+    let command = format!(
+        "run -m echo --shape INPUT:4 -i grpc -u {} --request-rate-range 100 --request-count 200",
+        server.addresses()[1]
+    );
+    let (options, stop) = (loadgen::RunOptions::parse_from(command.split(' ')), Default::default());
+    let stall = async {
+        eventually("the first reply", async || Ok(server.served() > 0)).await.unwrap();
+        server.set_fault(Some(Fault::Frozen)).unwrap();
+        tokio::time::sleep(Duration::from_millis(1500)).await;
+        server.set_fault(None).unwrap();
+    };
+    let (levels, ()) = tokio::join!(loadgen::measure(&options, &stop, drop), stall);
+    let latencies = &levels.unwrap()[0].latencies;
+    // A generator that waited for each reply would have seen one slow request in 200.
+    assert!(
+        latencies.count() == 200 && latencies.percentile_ms(90.0) > 500.0,
+        "{}",
+        loadgen::histogram(latencies)
+    );
+}
+
+#[tokio::test]
+async fn the_trace_says_why_a_request_waited_and_affinity_is_followed() {
+    let mut servers = [(); 2].map(|()| Emulator::start(Options::new(Profile::T4, 1)).unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let trace = folder.path().join("trace.jsonl");
+    let settings = format!(
+        "trace.file = {trace:?}\nmodels.echo = {{ prefer = [\"home\"], migrate_after = \"1ms\" }}"
+    );
+    let gateway =
+        Gateway::start(program(), &[("away", &servers[..1]), ("home", &servers[1..])], &settings)
+            .await
+            .unwrap();
+    let grpc = connect_grpc(gateway.grpc).await.unwrap();
+    let reply = grpc.clone().model_infer(echo_request(0, 4)).await.unwrap();
+    assert!(
+        reply
+            .metadata()
+            .get("server-timing")
+            .unwrap()
+            .to_str()
+            .unwrap()
+            .ends_with("pool;desc=\"home\"")
+    );
+
+    servers[1].set_fault(Some(Fault::HungGpu)).unwrap();
+    let calls = (1..200)
+        .map(async |number| Client::Unary(grpc.clone()).check(echo_request(number, 4)).await);
+    futures_util::future::try_join_all(calls).await.unwrap();
+    assert!(gateway.metric("tidegate_migrations_total").await.unwrap() > 0.0);
+
+    eventually("the trace", async || {
+        Ok(std::fs::read_to_string(&trace)?.matches('\n').count() == 200)
+    })
+    .await
+    .unwrap();
+    let lines: Vec<serde_json::Value> = std::fs::read_to_string(&trace)
+        .unwrap()
+        .lines()
+        .map(|line| line.parse().unwrap())
+        .collect();
+    let first = &lines[0];
+    assert_eq!(
+        (&first["format_version"], &first["tries"], &first["rows"]),
+        (&1.into(), &1.into(), &1.into())
+    );
+    assert_eq!(first["server"], servers[1].addresses()[1].to_string());
+    assert!(
+        first["arrival"].as_f64() <= first["dispatch"].as_f64()
+            && first["dispatch"].as_f64() < first["finish"].as_f64()
+    );
+    assert!(first["waited_for"].is_null());
+    assert!(
+        lines.iter().any(|line| line["pool"] == "away" && line["waited_for"] == "preferred_pool")
+    );
+}
