@@ -206,6 +206,7 @@ pub enum Event {
     Refuse {
         request: RequestId,
         why: Refusal,
+        waited_for: Option<Wait>,
     },
 }
 

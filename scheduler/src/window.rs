@@ -7,8 +7,8 @@ use crate::{Execution, LaneSpec, speed::Curve};
 const EFFICIENCY: f64 = 0.99;
 /// Path delay varies, and too little on the wire costs throughput where too much costs little.
 const WIRE_MARGIN: f64 = 1.25;
-/// Replies show a batch's overhead only to about this factor.
-const INFERENCE_MARGIN: f64 = 2.0;
+/// Replies show a batch's overhead only to a factor of two, and hide what is below this share of the path.
+const PATH_JITTER: f64 = 0.05;
 /// Batches are first assumed to be worth this many requests, and then twice what has been tried.
 const FIRST_BATCH: f64 = 4.0;
 /// Requests at once on a server whose parallelism is unknown.
@@ -73,9 +73,13 @@ impl Window {
         };
 
         let peak_rate = instances * limit / curve.seconds(limit);
-        let margin = if seen.inferred { INFERENCE_MARGIN } else { 1.0 };
-        let efficient =
-            if seen.shape_known { margin * efficient_batch(curve, limit) } else { limit };
+        let at_most =
+            if seen.inferred { 2.0 * curve.fixed + PATH_JITTER * seen.path } else { curve.fixed };
+        let efficient = if seen.shape_known {
+            efficient_batch(Curve { fixed: at_most, ..curve }, limit)
+        } else {
+            limit
+        };
         // A batch shorter than the batching delay leaves the server waiting for the next.
         let batch = efficient.max(peak_rate * delay).min(tried).clamp(seen.request_size, limit);
         let rate = instances * batch / curve.seconds(batch);

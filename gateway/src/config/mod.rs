@@ -45,7 +45,7 @@ pub struct Config {
     pools: Vec<Arc<Pool>>,
     /// In the order in which they were written.
     pub backends: Vec<BackendConfig>,
-    models: BTreeMap<String, ModelRule>,
+    pub models: BTreeMap<String, ModelRule>,
     default_rule: ModelRule,
     pub scheduling: Settings,
     pub health: HealthChecks,

@@ -67,6 +67,8 @@ impl Text {
         let error = origin.error(message);
         if line.contains(['“', '”', '‘', '’']) {
             error.fix("replace the curly quotes with straight ones (\")")
+        } else if line.starts_with("```") {
+            error.fix("remove the Markdown fence")
         } else if line.contains('\u{a0}') {
             error.fix("replace the non-breaking spaces with plain ones")
         } else if message.contains("expected a sequence") {

@@ -156,7 +156,11 @@ async fn refresh(gateway: &Gateway, backend: &Backend, name: &str) {
         return;
     };
 
-    readings.last.retain(|key, _| inventory.ready.contains_key(key));
+    // An unload resets a model's counters. One that is merely unlisted for a moment keeps them.
+    let has_room = readings.last.len() < MAX_TOTALS;
+    readings.last.retain(|key, _| {
+        inventory.ready.contains_key(key) || has_room && !inventory.unready.contains(key)
+    });
     for reading in response.model_stats {
         let key = (reading.name.clone(), Version::new(reading.version.clone()));
         if inventory.ready.contains_key(&key) {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use slotmap::SecondaryMap;
 use tidegate_scheduler::{
     Dispatch, Event, ModelId, Outcome, PermitId, Refusal, Request, RequestId, Scheduler, ServerId,
-    Settings, Time,
+    Settings, Time, Wait,
 };
 use tokio::sync::{Notify, mpsc};
 
@@ -34,7 +34,7 @@ struct State {
 pub enum Notice {
     Dispatch(Dispatch, Arc<Holder>),
     Abort(PermitId),
-    Refuse(Refusal),
+    Refuse(Refusal, Option<Wait>),
 }
 
 impl Dispatcher {
@@ -134,7 +134,7 @@ impl State {
                     self.holders.get(*model)?.get(dispatch.server)?.clone(),
                 ),
                 Event::Abort { permit, .. } => Notice::Abort(permit),
-                Event::Refuse { why, .. } => Notice::Refuse(why),
+                Event::Refuse { why, waited_for, .. } => Notice::Refuse(why, waited_for),
             };
             mailbox.send(notice).ok()
         });

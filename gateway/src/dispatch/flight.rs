@@ -19,6 +19,7 @@ use crate::{
     catalog::{Holder, ModelVersion},
     gateway::Gateway,
     memory::Account,
+    metrics::Fate,
 };
 
 /// One request's stay in the scheduler, with its attempts. Dropping it withdraws the request;
@@ -110,7 +111,7 @@ impl<R> Running<R> {
                 Notice::Abort(permit) => {
                     self.attempts.retain(|attempt| attempt.permit.id != permit)
                 }
-                Notice::Refuse(_) => {}
+                Notice::Refuse(..) => {}
             }
         }
     }
@@ -143,11 +144,18 @@ impl<E: Exchange> Flight<E> {
     ) -> Landing<E::Reply> {
         loop {
             match self.running().next().await {
-                Progress::Notice(Notice::Refuse(why)) => return Landing::Refused(why),
+                Progress::Notice(Notice::Refuse(why, waited_for)) => {
+                    report.waited_for = waited_for;
+                    return Landing::Refused(why);
+                }
                 Progress::Notice(Notice::Abort(_)) => {}
                 Progress::Notice(Notice::Dispatch(dispatch, holder)) => {
                     let permit = permit(&self.gateway.dispatcher, dispatch);
-                    if report.tries == 0 && gate.is_some_and(Account::is_clogged) {
+                    if report.tries == 0
+                        && gate.is_some_and(|account| {
+                            account.is_clogged() || self.exchange.is_held_back()
+                        })
+                    {
                         self.gateway.dispatcher.withdraw(self.id, false);
                         return Landing::Clogged;
                     }
@@ -170,6 +178,8 @@ impl<E: Exchange> Flight<E> {
                         Verdict::Retry => self.gateway.metrics.count_retry(outcome),
                         Verdict::Discard => {}
                     }
+                    // It has no answer yet, and is counted as this if its client leaves.
+                    (report.fate, report.error) = (Fate::Cancelled, None);
                 }
             }
         }
@@ -207,7 +217,7 @@ impl<E: Exchange> Flight<E> {
     pub async fn interrupted(&mut self) -> Refusal {
         loop {
             match self.running().next().await {
-                Progress::Notice(Notice::Refuse(why)) => return why,
+                Progress::Notice(Notice::Refuse(why, _)) => return why,
                 Progress::Notice(Notice::Dispatch(dispatch, _)) => {
                     drop(permit(&self.gateway.dispatcher, dispatch))
                 }

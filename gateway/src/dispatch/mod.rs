@@ -46,6 +46,15 @@ pub trait Exchange: Send + Sync + 'static {
         &self,
         leg: &Leg,
     ) -> impl Future<Output = Result<(Self::Reply, Ending), CallError>> + Send;
+
+    /// Whether its reply would only join too many others that cannot be sent yet.
+    fn is_held_back(&self) -> bool {
+        false
+    }
+
+    fn released(&self) -> impl Future<Output = ()> + Send {
+        async {}
+    }
 }
 
 /// One attempt's destination, and what is left of the request's time.
@@ -92,10 +101,12 @@ pub async fn serve<E: Exchange>(client: &Client, job: Job, exchange: E) -> Serve
         let request = describe(client, &model, &report);
         // A client that takes no replies gets no more of them. Steps must not be reordered.
         let gate = request.step.is_none().then_some(&*client.account);
-        if let Some(account) = gate {
-            account.unclogged().await;
-        }
         report.model = Some(model.clone());
+        if gate.is_some_and(|account| account.is_clogged() || exchange.is_held_back())
+            && let Err(why) = Box::pin(wait_for_client(client, &*exchange, &report)).await
+        {
+            break (Err(Failure { status: report.explain(why), admitted: true }), None);
+        }
         let mut flight = Flight::new(&client.gateway, model, request, exchange.clone());
         let status = match flight.land(&mut report, gate).await {
             Landing::Answered(reply) => break (Ok(reply), None),
@@ -114,6 +125,29 @@ pub async fn serve<E: Exchange>(client: &Client, job: Job, exchange: E) -> Serve
         report.refused(&failure.status);
     }
     Served { reply, report, flight }
+}
+
+/// Waits until earlier replies have made room for this one, or the request's time is up.
+async fn wait_for_client(
+    client: &Client,
+    exchange: &impl Exchange,
+    report: &Report,
+) -> Result<(), Refusal> {
+    let room = async {
+        exchange.released().await;
+        client.account.unclogged().await;
+    };
+    let start_by =
+        report.queue_timeout().map(|timeout| (report.arrived, timeout, Refusal::QueueTimeout));
+    let finish_by =
+        report.job.timeout.map(|timeout| (report.job.began, timeout, Refusal::Deadline));
+    let left = start_by
+        .into_iter()
+        .chain(finish_by)
+        .map(|(since, timeout, why)| (timeout.saturating_sub(since.elapsed()), why));
+    let (left, why) =
+        left.min_by_key(|&(left, _)| left).unwrap_or((Duration::MAX, Refusal::Deadline));
+    tokio::time::timeout(left, room).await.map_err(|_| why)
 }
 
 fn admit(client: &Client, head: &RequestHead) -> Result<Arc<ModelVersion>, Status> {

@@ -46,6 +46,14 @@ pub async fn attempt<E: Exchange>(
         Ok((reply, Ending::Status(status))) => {
             let outcome = match classify(&status, id) {
                 Outcome::Failed if is_late() => Outcome::Expired,
+                // The client's own limit says nothing about the server's room.
+                Outcome::Full
+                    if leg
+                        .queue_timeout
+                        .is_some_and(|micros| sent.elapsed().as_micros() >= micros.into()) =>
+                {
+                    Outcome::Invalid
+                }
                 outcome => outcome,
             };
             if outcome == Outcome::Declined {

@@ -66,7 +66,6 @@ impl Report {
         self.tries += 1;
         self.waited_for = dispatch.waited_for;
         self.attempt = Some((holder.clone(), now));
-        self.fate = Fate::Cancelled;
         holder.metrics.requests.inc();
         self.gateway.metrics.count_dispatch(dispatch);
     }

@@ -1,7 +1,7 @@
 //! `ModelStreamInfer`. Each message is a request of its own, sent on a backend stream of its own,
 //! so replies are Triton's byte for byte and the end of that stream marks the request's end.
 
-use std::{pin::pin, sync::Arc};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Buf;
 use futures_util::{
@@ -20,7 +20,7 @@ use tidegate_protos::{
     scan::RequestHead,
 };
 use tidegate_scheduler::Outcome;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use super::{
     Call, Reader, Writer,
@@ -37,14 +37,19 @@ const FINAL_FLAG: &str = "triton_final_response";
 const ERROR_KEY: u8 = 0x0a;
 const RESPONSE_KEY: u8 = 0x12;
 
+/// At shutdown a stream ends once it has been idle for this long, so that a sequence in
+/// progress can send its next step.
+const IDLE_AT_SHUTDOWN: Duration = Duration::from_secs(1);
+
 pub async fn relay(mut call: Call, reader: Reader, writer: Writer) {
     let Some(writer) = writer.into_stream() else { return };
     // Replies of several servers join one stream, which has one encoding.
     call.headers.remove("grpc-accept-encoding");
+    let order = watch::Sender::default();
     tokio::select! {
         biased;
         () = writer.cancelled() => {}
-        status = Relay { call: &call, writer: &writer }.run(reader) => writer.finish(&status),
+        status = Relay { call: &call, writer: &writer, order: &order }.run(reader) => writer.finish(&status),
     }
 }
 
@@ -52,6 +57,14 @@ pub async fn relay(mut call: Call, reader: Reader, writer: Writer) {
 struct Relay<'a> {
     call: &'a Call,
     writer: &'a StreamWriter,
+    order: &'a watch::Sender<Order>,
+}
+
+/// The replies of ordinary models, which wait for their turn.
+#[derive(Default)]
+struct Order {
+    written: u64,
+    waiting_bytes: usize,
 }
 
 impl Relay<'_> {
@@ -71,7 +84,7 @@ impl Relay<'_> {
         }));
         // Ordinary models answer in the order of the requests; decoupled ones whenever they like.
         let (mut ordered, mut decoupled) = (FuturesOrdered::new(), FuturesUnordered::new());
-        let mut ended = None;
+        let (mut ended, mut turns) = (None, 0);
         loop {
             let is_idle = ordered.is_empty() && decoupled.is_empty();
             if let Some(status) = ended.take_if(|_| is_idle) {
@@ -87,7 +100,12 @@ impl Relay<'_> {
                             let outbound = Outbound { headers: self.call.headers.clone(), body };
                             match client.view().resolve(&head.model, &head.version).is_ok_and(|model| model.description().is_decoupled()) {
                                 true => decoupled.push(async move { (self.decoupled(head, outbound).await, place) }),
-                                false => ordered.push_back(async move { (self.ordinary(head, outbound).await, place) }),
+                                false => {
+                                    let (turn, allowance) = (turns, client.account.allowance());
+                                    let ordinary = Ordinary { outbound, turn, allowance, order: self.order.subscribe() };
+                                    ordered.push_back(async move { (self.ordinary(head, ordinary).await, place) });
+                                    turns += 1;
+                                }
                             }
                         }
                         Some(Err(status)) => ended = Some(status),
@@ -95,7 +113,10 @@ impl Relay<'_> {
                     }
                     None
                 }
-                () = client.gateway.draining.cancelled(), if is_idle => Some(Status::unavailable("Server exiting")),
+                () = async {
+                    client.gateway.draining.cancelled().await;
+                    tokio::time::sleep(IDLE_AT_SHUTDOWN).await;
+                }, if is_idle => Some(Status::unavailable("Server exiting")),
             };
             if let Some(status) = fatal {
                 return status;
@@ -114,6 +135,10 @@ impl Relay<'_> {
 
     /// Sends a request's replies, or returns the status with which the stream must end.
     fn write(self, answer: Result<(Rope, Lease), Status>) -> Option<Status> {
+        let len = answer.as_ref().map_or(0, |(framed, _)| framed.len());
+        self.order.send_modify(|order| {
+            (order.written, order.waiting_bytes) = (order.written + 1, order.waiting_bytes - len)
+        });
         answer.map(|(framed, _charge)| self.writer.send(framed)).err()
     }
 
@@ -146,14 +171,14 @@ impl Relay<'_> {
     async fn ordinary(
         self,
         head: RequestHead,
-        outbound: Outbound,
+        ordinary: Ordinary,
     ) -> Result<(Rope, Lease), Status> {
         let client = &*self.call.client;
-        let Served { reply, report, .. } =
-            dispatch::serve(client, self.job(head), Ordinary(outbound)).await;
+        let Served { reply, report, .. } = dispatch::serve(client, self.job(head), ordinary).await;
         let framed = reply
             .and_then(|reply| reply)
             .or_else(|failure| self.error(&report.job.head, failure))?;
+        self.order.send_modify(|order| order.waiting_bytes += framed.len());
         let charge = client.account.for_reply(framed.len());
         Ok((framed, charge))
     }
@@ -227,14 +252,34 @@ fn conclude(reply: Reply) -> (Result<Rope, Failure>, Ending) {
     (Ok(reply.framed), Ending::Status(error.unwrap_or(Status::OK)))
 }
 
-struct Ordinary(Outbound);
+struct Ordinary {
+    outbound: Outbound,
+    turn: u64,
+    /// While more bytes than this wait for their turn, only the request that they wait for may run.
+    allowance: usize,
+    order: watch::Receiver<Order>,
+}
+
+impl Ordinary {
+    fn may_run(&self, order: &Order) -> bool {
+        order.written == self.turn || order.waiting_bytes <= self.allowance
+    }
+}
 
 impl Exchange for Ordinary {
     type Reply = Result<Rope, Failure>;
 
+    fn is_held_back(&self) -> bool {
+        !self.may_run(&self.order.borrow())
+    }
+
+    async fn released(&self) {
+        let _ = self.order.clone().wait_for(|order| self.may_run(order)).await;
+    }
+
     async fn send(&self, leg: &Leg) -> Result<(Self::Reply, Ending), CallError> {
         if leg.holder.description.config.is_some() {
-            let reply = self.0.call(method!("ModelStreamInfer"), leg).await?;
+            let reply = self.outbound.call(method!("ModelStreamInfer"), leg).await?;
             // A stopping Triton may close a new stream without reading it.
             if reply.status.is_ok() && reply.framed.is_empty() {
                 return Err(CallError::Broken(
@@ -244,17 +289,21 @@ impl Exchange for Ordinary {
             return Ok(conclude(reply));
         }
         // A plain KServe server has no such streams, so its unary reply is wrapped as Triton would.
-        let reply =
-            match self.0.call(method!("ModelInfer"), leg).await?.into_message(leg.reply_limit) {
-                Ok(mut response) => {
-                    response.push(final_flag().encode_to_vec().into());
-                    let mut field = vec![RESPONSE_KEY];
-                    encode_varint(response.len() as u64, &mut field);
-                    response.push_front(field.into());
-                    Reply { framed: frame(response, false), ..Status::OK.into() }
-                }
-                Err(status) => status.into(),
-            };
+        let reply = match self
+            .outbound
+            .call(method!("ModelInfer"), leg)
+            .await?
+            .into_message(leg.reply_limit)
+        {
+            Ok(mut response) => {
+                response.push(final_flag().encode_to_vec().into());
+                let mut field = vec![RESPONSE_KEY];
+                encode_varint(response.len() as u64, &mut field);
+                response.push_front(field.into());
+                Reply { framed: frame(response, false), ..Status::OK.into() }
+            }
+            Err(status) => status.into(),
+        };
         Ok(conclude(reply))
     }
 }

@@ -200,10 +200,15 @@ impl Account {
         self.lease(Use::Unsent, bytes)
     }
 
+    /// Bytes of replies that may wait for one client without holding up its work.
+    pub fn allowance(&self) -> usize {
+        self.budget.general.load(Relaxed) / 64
+    }
+
     /// Whether this client's work must wait until more replies have been taken.
     pub fn is_clogged(&self) -> bool {
         let (general, all) = (self.budget.general.load(Relaxed), self.budget.unsent.load(Relaxed));
-        let allowed = if all > general / 8 { 0 } else { general / 64 };
+        let allowed = if all > general / 8 { 0 } else { self.allowance() };
         self.unsent.load(Relaxed) > allowed || all > general / 2
     }
 

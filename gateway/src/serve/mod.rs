@@ -91,6 +91,14 @@ async fn apply(
     gateway.dispatcher.with(|scheduler, now| scheduler.set_settings(now, config.scheduling));
     gateway.config.store(config.clone());
     gateway.fleet.apply(gateway).await;
+    for model in
+        config.models.keys().filter(|&model| !gateway.catalog.load().models.contains_key(model))
+    {
+        tracing::warn!(
+            model,
+            "there are settings for a model that no server has; check its spelling"
+        );
+    }
     listeners.switch(&config, bound);
     Ok(())
 }

@@ -86,7 +86,7 @@ impl Workers {
     ) {
         let gateway = self.gateway.clone();
         tune_socket(&stream);
-        let refusal = self.refusal().filter(|_| protocol != Protocol::Metrics);
+        let refusal = if protocol == Protocol::Metrics { None } else { self.refusal() };
         let account = gateway.budget.open_account();
         let client =
             Arc::new(Client { gateway, endpoint: endpoint.clone(), address, account, refusal });

@@ -9,6 +9,9 @@ const EJECTION: (f64, f64) = (1.0, 8.0);
 /// Seconds that a lane rests after it turns a request away, likewise.
 const PAUSE: (f64, f64) = (0.01, 1.0);
 
+/// After a full queue, one more request is tried each time so many have been served.
+const REPLIES_PER_PROBE: f64 = 50.0;
+
 #[derive(Debug, Default)]
 pub struct Standing {
     pub served_at: Option<Time>,
@@ -42,7 +45,7 @@ impl Standing {
     }
 
     pub fn served(&mut self, now: Time) {
-        let room = self.room.map(|room| room + 0.1 / room);
+        let room = self.room.map(|room| room + 1.0 / REPLIES_PER_PROBE);
         *self = Standing { served_at: Some(now), room, ..Standing::default() };
     }
 

@@ -161,7 +161,17 @@ impl Scheduler {
             self.enqueue(now, id);
         }
         self.pump(now, model);
-        self.note_waiting(id, Wait::FullWindows);
+        // Placement names its reason only where it had an open lane to consider.
+        let is_up =
+            |model: &Model| model.open_lanes > 0 || model.lanes.iter().any(|lane| lane.available);
+        self.note_waiting(
+            id,
+            if self.models.get(model).is_none_or(is_up) {
+                Wait::FullWindows
+            } else {
+                Wait::NoServer
+            },
+        );
         id
     }
 
@@ -222,8 +232,9 @@ impl Scheduler {
     }
 
     fn refuse(&mut self, now: Time, id: RequestId, why: Refusal) {
+        let waited_for = self.requests.get(id).and_then(|tracked| tracked.waited_for);
         if self.end(now, id).is_some() {
-            self.events.push_back(Event::Refuse { request: id, why });
+            self.events.push_back(Event::Refuse { request: id, why, waited_for });
         }
     }
 

@@ -44,7 +44,10 @@ impl Scheduler {
         }
 
         let verdict = match tracked.state {
-            State::Ended => Verdict::Discard,
+            State::Ended => {
+                self.follow_step(request, outcome);
+                Verdict::Discard
+            }
             // A worker that was well until this request came alone shows the request to be at fault.
             _ if outcome == Outcome::WorkerCrashed && permit.on_trial && !was_failing => {
                 Verdict::Deliver

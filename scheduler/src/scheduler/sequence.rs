@@ -106,39 +106,47 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn judge_step(&mut self, now: Time, permit: &Permit, outcome: Outcome) -> Verdict {
-        let id = permit.request;
-        let Some(key) = self.key_of(id) else { return Verdict::Deliver };
+    /// Records what an attempt did to its sequence, whether or not its client still waits.
+    pub(super) fn follow_step(&mut self, id: RequestId, outcome: Outcome) {
+        let Some(key) = self.key_of(id) else { return };
         let ends = self.requests[id].request.step.as_ref().is_some_and(|step| step.end);
-        let home = self.sequences[&key].home;
-        let started = matches!(home, Home::On { started: true, .. } | Home::Lost);
-        match outcome {
-            Outcome::Served | Outcome::Failed if ends => self.set_home(&key, Home::None),
+        let Home::On { server, started } = self.sequences[&key].home else { return };
+        let home = match outcome {
+            Outcome::Served | Outcome::Failed if ends => Home::None,
             Outcome::Served | Outcome::Failed | Outcome::Expired => {
-                if let Home::On { server, .. } = home {
-                    self.set_home(&key, Home::On { server, started: true });
-                }
+                Home::On { server, started: true }
             }
-            // Nothing ran and no state exists, so another server will do.
             Outcome::Invalid | Outcome::Full | Outcome::Declined | Outcome::Unreachable
                 if !started =>
             {
-                self.set_home(&key, Home::None);
-                return self.judge(now, permit, outcome);
+                Home::None
             }
-            Outcome::Invalid | Outcome::Full => {}
+            Outcome::Invalid | Outcome::Full => return,
             Outcome::Declined
             | Outcome::Unreachable
             | Outcome::Broken
             | Outcome::Crashed
             | Outcome::WorkerCrashed
-            | Outcome::Dropped => {
-                self.set_home(&key, Home::Lost);
-                self.refuse(now, id, Refusal::SequenceLost);
-                return Verdict::Discard;
+            | Outcome::Dropped => Home::Lost,
+        };
+        self.set_home(&key, home);
+    }
+
+    pub(super) fn judge_step(&mut self, now: Time, permit: &Permit, outcome: Outcome) -> Verdict {
+        let id = permit.request;
+        self.follow_step(id, outcome);
+        match (self.key_of(id).map(|key| self.sequences[&key].home), outcome) {
+            (_, Outcome::Served | Outcome::Failed | Outcome::Expired | Outcome::Invalid) => {
+                Verdict::Deliver
             }
+            (Some(Home::Lost), _) => {
+                self.refuse(now, id, Refusal::SequenceLost);
+                Verdict::Discard
+            }
+            // No state exists, so another server will do if nothing ran.
+            (Some(Home::None), _) => self.judge(now, permit, outcome),
+            _ => Verdict::Deliver,
         }
-        Verdict::Deliver
     }
 
     /// A step has ended, and nothing of it is left on a server.

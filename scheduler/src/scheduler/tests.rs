@@ -140,7 +140,10 @@ fn a_waiting_request_fails_early_only_when_the_fastest_server_could_not_make_it(
     rig.wait(0.8);
     assert_eq!(rig.events(), []);
     rig.wait(0.1);
-    assert_eq!(rig.events(), [Event::Refuse { request, why: Refusal::Hopeless }]);
+    assert_eq!(
+        rig.events(),
+        [Event::Refuse { request, why: Refusal::Hopeless, waited_for: Some(Wait::FullWindows) }]
+    );
 }
 
 #[test]
@@ -151,7 +154,10 @@ fn requests_wait_for_a_lost_server_and_not_for_an_unloaded_model() {
     rig.wait(30.0);
     assert_eq!(rig.events(), []);
     rig.scheduler.set_lane(rig.now, rig.servers[0], rig.model, None);
-    assert_eq!(rig.events(), [Event::Refuse { request, why: Refusal::NoModel }]);
+    assert_eq!(
+        rig.events(),
+        [Event::Refuse { request, why: Refusal::NoModel, waited_for: Some(Wait::NoServer) }]
+    );
 }
 
 #[test]
@@ -232,20 +238,11 @@ fn every_step_of_a_lost_sequence_is_told_so_and_none_is_replayed() {
     let dispatch = rig.dispatched();
     assert_eq!(rig.finish(dispatch, Outcome::Crashed), Verdict::Discard);
     ids.push(rig.step(1, false, true));
-    let mut events = rig.events();
-    events.sort_by_key(|event| {
-        if let Event::Refuse { request, .. } = event {
-            ids.iter().position(|id| id == request)
-        } else {
-            None
-        }
-    });
-    assert_eq!(
-        events,
-        ids.into_iter()
-            .map(|request| Event::Refuse { request, why: Refusal::SequenceLost })
-            .collect::<Vec<_>>()
-    );
+    let events = rig.events();
+    let is_told = |id| {
+        events.iter().any(|event| matches!(*event, Event::Refuse { request, why: Refusal::SequenceLost, .. } if request == id))
+    };
+    assert!(events.len() == ids.len() && ids.into_iter().all(is_told), "{events:?}");
     let restart = rig.step(1, true, false);
     assert_eq!(rig.dispatched().request, restart);
 }
@@ -262,4 +259,15 @@ fn a_server_that_leaves_finishes_its_sequences() {
     assert!(last.server == first.server && rig.scheduler.is_busy(first.server));
     rig.finish(last, Outcome::Served);
     assert!(!rig.scheduler.is_busy(first.server));
+}
+
+#[test]
+fn an_end_frees_its_slot_even_if_its_client_has_left() {
+    let mut rig = Rig::new(&[STATEFUL]);
+    let whole = rig.step(1, true, true);
+    let dispatch = rig.dispatched();
+    let waiting = rig.step(2, true, false);
+    rig.scheduler.handle_cancel(rig.now, whole);
+    rig.finish(dispatch, Outcome::Served);
+    assert_eq!(rig.dispatched().request, waiting);
 }

@@ -269,7 +269,7 @@ impl<'a> Engine<'a> {
     fn follow_decisions(&mut self) {
         while let Some(event) = self.scheduler.poll_event() {
             match event {
-                Event::Refuse { request, why } => self.end(request, End::Refused(why)),
+                Event::Refuse { request, why, .. } => self.end(request, End::Refused(why)),
                 Event::Abort { permit, .. } => self.finish(permit, scheduler::Outcome::Dropped),
                 Event::Dispatch(dispatch) => {
                     let record = *self

@@ -9,7 +9,11 @@ use testbed::{
     gateway::{Gateway, eventually},
 };
 use tidegate_emulator::{Emulator, Fault, Options, Profile};
-use tidegate_protos::{Status, grpc::frame, inference::model_infer_request::InferInputTensor};
+use tidegate_protos::{
+    Status,
+    grpc::frame,
+    inference::{ModelInferRequest, model_infer_request::InferInputTensor},
+};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -49,6 +53,21 @@ fn post(length: usize, body: &str) -> String {
     format!(
         "POST /v2/models/echo/infer HTTP/1.1\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n{body}"
     )
+}
+
+/// 1.5 MB, with a reply of 32 kB.
+fn facile_request() -> ModelInferRequest {
+    let input = InferInputTensor {
+        name: "input".into(),
+        datatype: "FP32".into(),
+        shape: vec![8000, 47],
+        ..Default::default()
+    };
+    ModelInferRequest {
+        model_name: "facile_all_v2".into(),
+        inputs: vec![input],
+        ..echo_request(0, 47 * 4000)
+    }
 }
 
 /// A client that takes no reply bytes unless it is made to.
@@ -227,16 +246,8 @@ async fn many_times_the_budget_is_served_and_waiting_does_not_count_as_slow() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_client_that_reads_no_replies_is_held_back_alone() {
     let (server, gateway) = start("message_size = \"8MiB\", memory = \"64MiB\"").await;
-    let mut request = echo_request(0, 47 * 4000);
-    request.model_name = "facile_all_v2".into();
-    request.inputs = vec![InferInputTensor {
-        name: "input".into(),
-        datatype: "FP32".into(),
-        shape: vec![8000, 47],
-        ..Default::default()
-    }];
     let (framed, sender, mut calls) = (
-        frame(request.encode_to_vec().into(), false).to_bytes(),
+        frame(facile_request().encode_to_vec().into(), false).to_bytes(),
         raw_grpc(&gateway).await,
         Vec::new(),
     );
@@ -253,6 +264,37 @@ async fn a_client_that_reads_no_replies_is_held_back_alone() {
         server.served() < 200
             && gateway.metric("tidegate_memory_used_bytes").await.unwrap() < f64::from(64 << 20)
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn replies_that_wait_for_their_turn_in_a_stream_are_bounded() {
+    let start = |model: &str| {
+        Emulator::start(Options { models: vec![model.into()], ..Options::new(Profile::Instant, 1) })
+            .unwrap()
+    };
+    let mut servers = [start("echo"), start("facile_all_v2")];
+    let limits = "limits = { message_size = \"8MiB\", memory = \"64MiB\" }";
+    let gateway = Gateway::start(crate::program(), &[("p", &servers)], limits).await.unwrap();
+    servers[0].set_fault(Some(Fault::HungGpu)).unwrap();
+    let requests =
+        std::iter::once(echo_request(0, 1)).chain(std::iter::repeat_n(facile_request(), 100));
+    let mut grpc = connect_grpc(gateway.grpc).await.unwrap();
+    let mut replies =
+        grpc.model_stream_infer(futures_util::stream::iter(requests)).await.unwrap().into_inner();
+
+    eventually("the stream to be held back", async || {
+        Ok(gateway.metric("tidegate_throttled_requests").await? > 0.0 && servers[1].served() >= 28)
+    })
+    .await
+    .unwrap();
+    assert!(servers[1].served() < 100);
+    servers[0].set_fault(None).unwrap();
+    for expected in std::iter::once("echo").chain(["facile_all_v2"; 100]) {
+        assert_eq!(
+            replies.message().await.unwrap().unwrap().infer_response.unwrap().model_name,
+            expected
+        );
+    }
 }
 
 #[tokio::test]
