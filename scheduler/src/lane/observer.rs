@@ -66,7 +66,7 @@ impl Observer {
         let size = (self.integral.1 - mark.integral.1) / latency;
         self.largest_tried = self.largest_tried.max(size);
         let inside = self.seconds_inside(latency) / latency;
-        ((requests * inside).max(1.0), (size * inside).max(own_size))
+        (1.0 + (requests - 1.0).max(0.0) * inside, own_size + (size - own_size).max(0.0) * inside)
     }
 
     fn seconds_inside(&self, latency: f64) -> f64 {
