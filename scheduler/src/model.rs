@@ -15,7 +15,10 @@ const SLOWEST_HALF_LIFE: f64 = 60.0;
 pub struct Model {
     pub lanes: Vec<Lane>,
     index: SecondaryMap<ServerId, usize>,
-    pub open_lanes: usize,
+    /// The servers whose lanes are open.
+    pub open: Vec<ServerId>,
+    /// Size per second of all lanes together.
+    pub rate: f64,
     pub queues: Vec<Queue>,
     /// The lanes' different batch limits, in order.
     batch_limits: Vec<u32>,
@@ -48,7 +51,8 @@ impl Model {
 
     pub fn remove_lane(&mut self, server: ServerId) {
         if let Some(position) = self.index.remove(server) {
-            self.open_lanes -= usize::from(self.lanes.swap_remove(position).open);
+            self.lanes.swap_remove(position);
+            self.open.retain(|&open| open != server);
             if let Some(moved) = self.lanes.get(position) {
                 self.index.insert(moved.server, position);
             }
@@ -103,6 +107,7 @@ impl Model {
             fixed: a.fixed.min(b.fixed),
             per_unit: a.per_unit.min(b.per_unit),
         });
+        self.rate = available().map(|lane| lane.rate).sum();
         self.fastest = best.filter(|_| available().all(|lane| lane.measured)).unwrap_or_default();
         if let Some(best) = best {
             self.lanes.iter_mut().for_each(|lane| lane.assume(best));

@@ -84,6 +84,9 @@ struct Survey {
 
 impl Placement<'_> {
     pub fn choose(&self) -> Choice {
+        if let Some(choice) = self.choose_in_long_line() {
+            return choice;
+        }
         let mut first_wait = None;
         for (position, (since, entry)) in self.queue.line().take(LOOKAHEAD).enumerate() {
             match self.choose_from(position, since, entry) {
@@ -101,6 +104,20 @@ impl Placement<'_> {
         self.choose_late()
             .or(first_wait)
             .unwrap_or(Choice::Wait { why: Wait::Deadline, until: None })
+    }
+
+    /// Where the line lasts longer than an open lane takes, that lane may as well have the first
+    /// request, and the full lanes need not be looked at.
+    fn choose_in_long_line(&self) -> Option<Choice> {
+        let (_, entry) = self.queue.line().next().filter(|_| self.model.rate > 0.0)?;
+        let line_lasts = (self.queue.size() - entry.size) / self.model.rate;
+        if line_lasts <= self.model.fastest.seconds(entry.size) || self.policy != Policy::EarliestFinish {
+            return None;
+        }
+        let offers = self.survey_of(entry, self.model.open.iter().filter_map(|&server| self.model.position(server))).preferred;
+        let lane = offers.open.filter(|_| offers.sample.is_none())?.lane;
+        (self.finish(lane, entry) <= line_lasts && self.meets_deadline(entry, lane))
+            .then_some(Choice::Send { entry, lane, migrated: false, sample: false })
     }
 
     fn choose_from(&self, position: usize, since: Time, entry: Entry) -> Choice {
@@ -153,11 +170,7 @@ impl Placement<'_> {
                 && self.meets_deadline(entry, slow)
         };
         let line = self.queue.line().map(|(_, entry)| entry);
-        let (first, last) = (line.clone().nth(position)?, line.clone().next_back()?);
-        // Where the line is much longer than the slow lane takes, keeping the order costs little.
-        if gains(first, self.queue.size() / 4.0 - first.size) {
-            return Some(first);
-        }
+        let last = line.clone().next_back()?;
         let mut ahead = 0.0;
         let near = line.skip(position).take(LOOKAHEAD).find(|&entry| {
             ahead += entry.size;
@@ -202,7 +215,10 @@ impl Placement<'_> {
     }
 
     fn finish(&self, lane: usize, entry: Entry) -> f64 {
-        let lane = &self.model.lanes[lane];
+        self.finish_on(&self.model.lanes[lane], entry)
+    }
+
+    fn finish_on(&self, lane: &Lane, entry: Entry) -> f64 {
         lane.finish(self.now, entry.size, self.servers[lane.server].work_beside(lane))
     }
 
@@ -214,6 +230,10 @@ impl Placement<'_> {
     }
 
     fn survey(&self, entry: Entry) -> Survey {
+        self.survey_of(entry, 0..self.model.lanes.len())
+    }
+
+    fn survey_of(&self, entry: Entry, lanes: impl Iterator<Item = usize>) -> Survey {
         let tracked = &self.requests[entry.id];
         let class = self.queue.class;
         let rows = self.model.rows_to_fit(tracked.request.rows, class.affinity.allowed);
@@ -224,7 +244,7 @@ impl Placement<'_> {
 
         let mut survey = Survey::default();
         let mut has_home = false;
-        for (index, lane) in self.model.lanes.iter().enumerate() {
+        for (index, lane) in lanes.map(|index| (index, &self.model.lanes[index])) {
             if !lane.available || !class.affinity.allowed.contains(lane.pool) || !lane.fits(rows) {
                 continue;
             }
@@ -283,6 +303,7 @@ impl Placement<'_> {
         lane.state.standing.is_due_for_trial(self.now) && tracked.can_afford_a_hang(self.now)
     }
 
+    #[inline]
     fn cost(&self, index: usize, lane: &Lane, entry: Entry) -> f64 {
         let count = self.model.lanes.len();
         let turn = || ((index + count - self.model.turn % count) % count) as f64;
@@ -294,7 +315,7 @@ impl Placement<'_> {
             Policy::RoundRobin => turn(),
             Policy::LeastRequest => f64::from(lane.requests) + turn() / count as f64,
             // The last term spreads requests while nothing has been measured.
-            Policy::EarliestFinish => self.finish(index, entry) + 1e-9 * f64::from(lane.requests),
+            Policy::EarliestFinish => self.finish_on(lane, entry) + lane.delay_to_others(entry.size) + 1e-9 * f64::from(lane.requests),
         }
     }
 }

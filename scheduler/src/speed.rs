@@ -23,7 +23,7 @@ pub struct Speed {
     size: Average,
     seconds: Average,
     buckets: Vec<Bucket>,
-    /// The log of how much slower the server is than when its first bucket was made.
+    /// How many times slower the server is than when its first bucket was made.
     drift: Average,
     /// `fixed / per_unit`: the size at which half of a batch's time is overhead.
     overhead: Option<f64>,
@@ -36,14 +36,16 @@ struct Bucket {
     size: f64,
     seconds: f64,
     count: f64,
+    /// Seconds for which batches of this size have been coming.
+    watched: f64,
     updated: Time,
 }
 
 const BUCKETS_PER_DOUBLING: f64 = 2.0;
 const MAX_BUCKETS: usize = 24;
-/// A bucket with this many batches is trusted to show drift.
+/// A bucket with this many batches, over this long, is trusted to show drift.
 const ESTABLISHED: f64 = 4.0;
-const BUCKET_MEMORY_BATCHES: f64 = 64.0;
+const ESTABLISHED_SECONDS: f64 = 0.5;
 const BUCKET_MEMORY_SECONDS: f64 = 30.0;
 /// Sizes closer than this ratio say more about noise than about shape.
 const MIN_SPREAD: f64 = 1.5;
@@ -64,17 +66,21 @@ impl Speed {
                 self.buckets.sort_by_key(|bucket| std::cmp::Reverse(bucket.updated));
                 self.buckets.pop();
             }
-            let seconds = seconds / self.drift.or(0.0).exp();
-            return self.buckets.push(Bucket { index, size, seconds, count, updated: now });
+            let seconds = seconds / self.drift.or(1.0);
+            return self.buckets.push(Bucket { index, size, seconds, count, watched: 0.0, updated: now });
         };
-        if bucket.count >= ESTABLISHED {
+        if bucket.count >= ESTABLISHED && bucket.watched >= ESTABLISHED_SECONDS {
             let usual = bucket.seconds * (overhead + size) / (overhead + bucket.size);
-            self.drift.add(now, (seconds / usual).ln(), count);
+            self.drift.add(now, seconds / usual, count);
         }
-        let share = count / (bucket.count + count);
+        // Buckets move by time and not by count, or a busy one would take up a change of speed
+        // before the drift could, and pass it off as shape.
+        let step = now.since(bucket.updated).clamp(1e-6, ESTABLISHED_SECONDS);
+        bucket.watched = (bucket.watched + step).min(BUCKET_MEMORY_SECONDS);
+        let share = (step / bucket.watched).min(count / (bucket.count + count));
         bucket.size += (size - bucket.size) * share;
-        bucket.seconds += (seconds / self.drift.or(0.0).exp() - bucket.seconds) * share;
-        bucket.count = (bucket.count + count).min(BUCKET_MEMORY_BATCHES);
+        bucket.seconds += (seconds / self.drift.or(1.0) - bucket.seconds) * share;
+        bucket.count = (bucket.count + count).min(4.0 * ESTABLISHED);
         bucket.updated = now;
     }
 
@@ -174,6 +180,14 @@ mod tests {
         assert_near(&speed, 4.0, 0.1);
         run(&mut speed, &mut now, &[2.0, 9.0, 40.0], 1.0, 5.0);
         assert_near(&speed, 1.0, 0.1);
+    }
+
+    #[test]
+    fn a_change_of_speed_at_one_size_leaves_the_shape_alone() {
+        let (mut speed, mut now) = (Speed::default(), Time(0));
+        run(&mut speed, &mut now, &[2.0, 9.0, 40.0], 1.0, 20.0);
+        run(&mut speed, &mut now, &[2.0], 0.5, 5.0);
+        assert_near(&speed, 0.5, 0.1);
     }
 
     #[test]

@@ -31,6 +31,10 @@ pub struct Lane {
     /// Size per second at full load.
     pub rate: f64,
     curve: Curve,
+    /// The curve's cost per unit if the server merges requests, and else 0.
+    merging_cost: f64,
+    /// The share of its own time that a request adds to the wait for all instances to finish.
+    own_share: f64,
     /// Seconds that a request spends outside the server.
     path: f64,
     /// Seconds that requests take beyond the forecast, as when other clients share the server.
@@ -98,6 +102,8 @@ impl Lane {
             work: 0.0,
             rate: 0.0,
             curve: Curve::default(),
+            merging_cost: 0.0,
+            own_share: 1.0,
             path: 0.0,
             bias: 0.0,
             drains_at: Time::default(),
@@ -110,6 +116,7 @@ impl Lane {
         self.pool = server.pool;
         self.max_batch = self.state.spec.max_batch;
         self.instances = self.state.spec.instances.max(1);
+        self.own_share = 0.5 + 0.5 / f64::from(self.instances);
         self.state.fixed_window = server.fixed_window;
         self.state.observer.round_trip = round_trip;
         self.relearn();
@@ -121,6 +128,7 @@ impl Lane {
         state.window = Window::new(&state.spec, &evidence);
         self.measured = evidence.curve.is_some();
         self.curve = evidence.curve.unwrap_or(self.curve);
+        self.merging_cost = if matches!(state.spec.execution, Execution::Batched { .. }) { self.curve.per_unit } else { 0.0 };
         self.path = evidence.path;
         self.rate = state.window.rate;
         self.bias = state.observer.bias();
@@ -163,7 +171,7 @@ impl Lane {
         let left = self.drains_at.since(now);
         // Work that is late is expected to take as long again.
         let wait = left.max(-left - self.path - self.bias).max(0.0);
-        wait + own * (0.5 + 0.5 / f64::from(self.instances))
+        wait + own * self.own_share
     }
 
     /// Seconds from now to the reply, beside `others` seconds of other models' work per GPU.
@@ -171,6 +179,11 @@ impl Lane {
         let busy = self.busy_for(now, size);
         // Models take turns, so the others can at most double the time.
         busy + others.clamp(0.0, busy) + self.path + self.bias
+    }
+
+    /// Seconds by which a request would delay those whose batch it joins, summed over them.
+    pub fn delay_to_others(&self, size: f64) -> f64 {
+        f64::from(self.requests.saturating_sub(self.instances)) * self.merging_cost * size
     }
 
     /// Seconds to add to [`Lane::finish`] for a time that is rarely exceeded.
@@ -244,11 +257,13 @@ impl Lane {
             let batches = self.batches(requests, size);
             let turns = (batches / f64::from(self.instances)).max(1.0);
             let batch = if batches < requests { size / batches } else { load.size };
+            // Requests that joined its batch later explain some lateness, which is no fault of the server.
+            let hindsight = self.path + turns * self.curve.seconds(batch);
+            let forecasts = self.measured.then_some((load.forecast, hindsight));
             self.state.observer.served(
                 now,
                 &load.mark,
-                self.measured.then_some(load.forecast),
-                batch,
+                forecasts, batch,
                 turns,
             );
             self.relearn();

@@ -5,7 +5,7 @@ use crate::{Statistics, Time, average::Average, speed::Speed, window::Evidence};
 /// Replies stand in for statistics once none have come for this long.
 const STATISTICS_LAST: f64 = 3.0;
 /// With this many samples behind it, the shape is refitted only once in so many.
-const REFIT_EVERY: u64 = 32;
+const REFIT_EVERY: u64 = 16;
 
 #[derive(Debug, Default)]
 pub struct Observer {
@@ -78,7 +78,7 @@ impl Observer {
         &mut self,
         now: Time,
         mark: &Mark,
-        forecast: Option<f64>,
+        forecasts: Option<(f64, f64)>,
         batch: f64,
         turns: f64,
     ) {
@@ -96,8 +96,8 @@ impl Observer {
             }
             Warmth::Since(_) => {}
             Warmth::Warm => {
-                if let Some(forecast) = forecast {
-                    self.error.add(now, latency - forecast, 1.0);
+                if let Some((forecast, hindsight)) = forecasts {
+                    self.error.add(now, latency - forecast.max(hindsight), 1.0);
                     self.spread.add(now, (latency - forecast - self.bias()).max(0.0), 1.0);
                 }
             }
@@ -105,7 +105,7 @@ impl Observer {
         if !has_statistics {
             self.speed.observe(now, batch, self.seconds_inside(latency) / turns, 1.0);
             self.samples += 1;
-            if self.samples < 8 * REFIT_EVERY || self.samples.is_multiple_of(REFIT_EVERY) {
+            if self.samples < REFIT_EVERY || self.samples.is_multiple_of(REFIT_EVERY) {
                 self.speed.refit(now);
             }
         }

@@ -104,7 +104,7 @@ impl Scheduler {
 
     /// Dispatches all that can be dispatched of one model.
     pub(super) fn pump(&mut self, now: Time, id: ModelId) {
-        while self.models.get(id).is_some_and(|model| model.open_lanes > 0) {
+        while self.models.get(id).is_some_and(|model| !model.open.is_empty()) {
             let queues = &mut self.models[id].queues;
             if queues.len() > 1 {
                 queues.sort_by_key(|queue| (queue.oldest().is_none(), queue.oldest()));
@@ -235,7 +235,11 @@ impl Scheduler {
         lane.ejected = lane.state.standing.is_ejected();
         let admits_at = lane.admits_at(self.settings.policy);
         let was_open = std::mem::replace(&mut lane.open, admits_at.is_some_and(|at| at <= now));
-        model.open_lanes = model.open_lanes + usize::from(lane.open) - usize::from(was_open);
+        match (was_open, lane.open) {
+            (false, true) => model.open.push(server),
+            (true, false) => model.open.retain(|&open| open != server),
+            _ => {}
+        }
         if let Some(at) = admits_at
             .filter(|&at| at > now && lane.state.opens_at.is_none_or(|set| set <= now || at < set))
         {

@@ -57,6 +57,8 @@ pub(crate) struct Server {
     spec: ServerSpec,
     health: Health,
     round_trip: f64,
+    /// One over the number of GPUs.
+    per_gpu: f64,
     /// Seconds of work in flight, over all models.
     work: f64,
     requests: u32,
@@ -70,7 +72,7 @@ pub(crate) struct Server {
 impl Server {
     /// Seconds per GPU of the work of other models.
     pub fn work_beside(&self, lane: &Lane) -> f64 {
-        (self.work - lane.work) / f64::from(self.spec.gpus.max(1))
+        (self.work - lane.work) * self.per_gpu
     }
 
     pub fn is_starving(&self) -> bool {
@@ -163,7 +165,7 @@ impl Scheduler {
         self.pump(now, model);
         // Placement names its reason only where it had an open lane to consider.
         let is_up =
-            |model: &Model| model.open_lanes > 0 || model.lanes.iter().any(|lane| lane.available);
+            |model: &Model| !model.open.is_empty() || model.lanes.iter().any(|lane| lane.available);
         self.note_waiting(
             id,
             if self.models.get(model).is_none_or(is_up) {

@@ -22,6 +22,7 @@ impl Scheduler {
             spec,
             health: Health::Down,
             round_trip: 0.0,
+            per_gpu: 1.0 / f64::from(spec.gpus.max(1)),
             work: 0.0,
             requests: 0,
             guests: 0,
@@ -32,7 +33,7 @@ impl Scheduler {
 
     pub fn set_server(&mut self, now: Time, id: ServerId, spec: ServerSpec) {
         if let Some(server) = self.servers.get_mut(id).filter(|server| server.spec != spec) {
-            server.spec = spec;
+            (server.spec, server.per_gpu) = (spec, 1.0 / f64::from(spec.gpus.max(1)));
             self.refresh_server(now, id);
             self.models
                 .keys()
