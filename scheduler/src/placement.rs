@@ -111,10 +111,17 @@ impl Placement<'_> {
     fn choose_in_long_line(&self) -> Option<Choice> {
         let (_, entry) = self.queue.line().next().filter(|_| self.model.rate > 0.0)?;
         let line_lasts = (self.queue.size() - entry.size) / self.model.rate;
-        if line_lasts <= self.model.fastest.seconds(entry.size) || self.policy != Policy::EarliestFinish {
+        if line_lasts <= self.model.fastest.seconds(entry.size)
+            || self.policy != Policy::EarliestFinish
+        {
             return None;
         }
-        let offers = self.survey_of(entry, self.model.open.iter().filter_map(|&server| self.model.position(server))).preferred;
+        let offers = self
+            .survey_of(
+                entry,
+                self.model.open.iter().filter_map(|&server| self.model.position(server)),
+            )
+            .preferred;
         let lane = offers.open.filter(|_| offers.sample.is_none())?.lane;
         (self.finish(lane, entry) <= line_lasts && self.meets_deadline(entry, lane))
             .then_some(Choice::Send { entry, lane, migrated: false, sample: false })
@@ -315,7 +322,11 @@ impl Placement<'_> {
             Policy::RoundRobin => turn(),
             Policy::LeastRequest => f64::from(lane.requests) + turn() / count as f64,
             // The last term spreads requests while nothing has been measured.
-            Policy::EarliestFinish => self.finish_on(lane, entry) + lane.delay_to_others(entry.size) + 1e-9 * f64::from(lane.requests),
+            Policy::EarliestFinish => {
+                self.finish_on(lane, entry)
+                    + lane.delay_to_others(entry.size)
+                    + 1e-9 * f64::from(lane.requests)
+            }
         }
     }
 }

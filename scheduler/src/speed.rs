@@ -51,13 +51,21 @@ const BUCKET_MEMORY_SECONDS: f64 = 30.0;
 const MIN_SPREAD: f64 = 1.5;
 
 impl Speed {
+    /// Like `observe`, for batches that are too uncertain to shape the curve. Returns whether they make sense.
+    pub fn observe_level(&mut self, now: Time, size: f64, seconds: f64, count: f64) -> bool {
+        let is_valid = size > 0.0 && seconds > 0.0 && count > 0.0;
+        if is_valid {
+            self.size.add(now, size, count);
+            self.seconds.add(now, seconds, count);
+        }
+        is_valid
+    }
+
     /// Records `count` batches of `size` that took `seconds` each.
     pub fn observe(&mut self, now: Time, size: f64, seconds: f64, count: f64) {
-        if !(size > 0.0 && seconds > 0.0 && count > 0.0) {
+        if !self.observe_level(now, size, seconds, count) {
             return;
         }
-        self.size.add(now, size, count);
-        self.seconds.add(now, seconds, count);
 
         let index = (size.log2() * BUCKETS_PER_DOUBLING).round() as i32;
         let overhead = self.overhead.unwrap_or(size);
@@ -67,7 +75,14 @@ impl Speed {
                 self.buckets.pop();
             }
             let seconds = seconds / self.drift.or(1.0);
-            return self.buckets.push(Bucket { index, size, seconds, count, watched: 0.0, updated: now });
+            return self.buckets.push(Bucket {
+                index,
+                size,
+                seconds,
+                count,
+                watched: 0.0,
+                updated: now,
+            });
         };
         if bucket.count >= ESTABLISHED && bucket.watched >= ESTABLISHED_SECONDS {
             let usual = bucket.seconds * (overhead + size) / (overhead + bucket.size);

@@ -128,7 +128,11 @@ impl Lane {
         state.window = Window::new(&state.spec, &evidence);
         self.measured = evidence.curve.is_some();
         self.curve = evidence.curve.unwrap_or(self.curve);
-        self.merging_cost = if matches!(state.spec.execution, Execution::Batched { .. }) { self.curve.per_unit } else { 0.0 };
+        self.merging_cost = if matches!(state.spec.execution, Execution::Batched { .. }) {
+            self.curve.per_unit
+        } else {
+            0.0
+        };
         self.path = evidence.path;
         self.rate = state.window.rate;
         self.bias = state.observer.bias();
@@ -260,12 +264,7 @@ impl Lane {
             // Requests that joined its batch later explain some lateness, which is no fault of the server.
             let hindsight = self.path + turns * self.curve.seconds(batch);
             let forecasts = self.measured.then_some((load.forecast, hindsight));
-            self.state.observer.served(
-                now,
-                &load.mark,
-                forecasts, batch,
-                turns,
-            );
+            self.state.observer.served(now, &load.mark, forecasts, batch, turns);
             self.relearn();
         }
         self.requests -= 1;

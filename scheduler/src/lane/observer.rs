@@ -4,6 +4,8 @@ use crate::{Statistics, Time, average::Average, speed::Speed, window::Evidence};
 
 /// Replies stand in for statistics once none have come for this long.
 const STATISTICS_LAST: f64 = 3.0;
+/// Load is settled if it has changed by less than this factor since the previous round.
+const SETTLED: f64 = 1.2;
 /// With this many samples behind it, the shape is refitted only once in so many.
 const REFIT_EVERY: u64 = 16;
 
@@ -17,6 +19,8 @@ pub struct Observer {
     request_size: Average,
     request_rows: Average,
     largest_tried: f64,
+    /// The size in flight over the life of the latest request to finish.
+    last_company: f64,
     /// Requests and size in flight, integrated over time up to `integrated_to`.
     integral: (f64, f64),
     integrated_to: Time,
@@ -41,6 +45,7 @@ enum Warmth {
 #[derive(Clone, Copy, Debug)]
 pub struct Mark {
     pub sent: Time,
+    last_company: f64,
     integral: (f64, f64),
 }
 
@@ -56,7 +61,7 @@ impl Observer {
         self.advance(now, in_flight);
         self.request_size.add(now, size, 1.0);
         self.request_rows.add(now, rows.max(1).into(), 1.0);
-        Mark { sent: now, integral: self.integral }
+        Mark { sent: now, last_company: self.last_company, integral: self.integral }
     }
 
     /// The requests and size that were in the server with this one, on average, itself included.
@@ -64,7 +69,7 @@ impl Observer {
         let latency = now.since(mark.sent).max(1e-9);
         let requests = (self.integral.0 - mark.integral.0) / latency;
         let size = (self.integral.1 - mark.integral.1) / latency;
-        self.largest_tried = self.largest_tried.max(size);
+        self.last_company = size;
         let inside = self.seconds_inside(latency) / latency;
         (1.0 + (requests - 1.0).max(0.0) * inside, own_size + (size - own_size).max(0.0) * inside)
     }
@@ -86,6 +91,12 @@ impl Observer {
         self.unreported = (self.unreported.0 + 1.0, self.unreported.1 + latency);
         let has_statistics =
             self.statistics_at.is_some_and(|at| now.since(at) < STATISTICS_LAST.max(4.0 * latency));
+        // While the load changes, a reply's wait and its company belong to different batches.
+        let is_settled =
+            (1.0 / SETTLED..SETTLED).contains(&(self.last_company / mark.last_company));
+        if is_settled || has_statistics {
+            self.largest_tried = self.largest_tried.max(self.last_company);
+        }
         match self.warmth {
             Warmth::Cold => self.warmth = Warmth::Since(now),
             Warmth::Since(first) if mark.sent >= first => {
@@ -102,8 +113,11 @@ impl Observer {
                 }
             }
         }
-        if !has_statistics {
-            self.speed.observe(now, batch, self.seconds_inside(latency) / turns, 1.0);
+        let seconds = self.seconds_inside(latency) / turns;
+        if !has_statistics && !is_settled {
+            self.speed.observe_level(now, batch, seconds, 1.0);
+        } else if !has_statistics {
+            self.speed.observe(now, batch, seconds, 1.0);
             self.samples += 1;
             if self.samples < REFIT_EVERY || self.samples.is_multiple_of(REFIT_EVERY) {
                 self.speed.refit(now);
