@@ -22,7 +22,7 @@ pub struct Model {
     pub queues: Vec<Queue>,
     /// The lanes' different batch limits, in order.
     batch_limits: Vec<u32>,
-    /// A lower bound on any request's time. Zero while a lane is unmeasured.
+    /// A lower bound on any request's time. Zero while any lane's speed is uncertain.
     pub fastest: Curve,
     slowest: (Time, f64),
     /// Dispatches so far, which is round-robin's position.
@@ -103,12 +103,13 @@ impl Model {
     /// Brings `fastest` up to date, and has unmeasured lanes assume it so that they get tried.
     pub fn compare_lanes(&mut self) {
         let available = || self.lanes.iter().filter(|lane| lane.available);
-        let best = available().filter(|lane| lane.measured).map(Lane::alone).reduce(|a, b| Curve {
+        let least = |a: Curve, b: Curve| Curve {
             fixed: a.fixed.min(b.fixed),
             per_unit: a.per_unit.min(b.per_unit),
-        });
+        };
+        let best = available().filter(|lane| lane.measured).map(Lane::alone).reduce(least);
         self.rate = available().map(|lane| lane.rate).sum();
-        self.fastest = best.filter(|_| available().all(|lane| lane.measured)).unwrap_or_default();
+        self.fastest = available().map(Lane::at_least).reduce(least).unwrap_or_default();
         if let Some(best) = best {
             self.lanes.iter_mut().for_each(|lane| lane.assume(best));
         }

@@ -17,6 +17,9 @@ const NEGLECT: f64 = 2.0;
 /// At most one request in this many is such a sample.
 const SAMPLE_EVERY: usize = 16;
 
+/// Seconds that a trial may be overdue before it falls to a request that has only one try.
+const RISKY_TRIAL_AFTER: f64 = 60.0;
+
 pub enum Choice {
     Send {
         entry: Entry,
@@ -111,7 +114,7 @@ impl Placement<'_> {
     fn choose_in_long_line(&self) -> Option<Choice> {
         let (_, entry) = self.queue.line().next().filter(|_| self.model.rate > 0.0)?;
         let line_lasts = (self.queue.size() - entry.size) / self.model.rate;
-        if line_lasts <= self.model.fastest.seconds(entry.size)
+        if self.model.open.len() > 1 + self.model.lanes.len() / 8
             || self.policy != Policy::EarliestFinish
         {
             return None;
@@ -153,7 +156,8 @@ impl Placement<'_> {
         }
         let idle = self.model.lanes[open.lane].has_idle_instance();
         let alone = self.queue.len() == 1;
-        if !self.meets_deadline(entry, best.lane) && !(idle && alone && open.cost <= best.cost) {
+        let has_nothing_to_lose = idle && alone && open.cost <= best.cost;
+        if !has_nothing_to_lose && !self.meets_deadline(entry, best.lane) {
             return Choice::Late(entry);
         }
         if open.cost <= best.cost {
@@ -213,9 +217,10 @@ impl Placement<'_> {
     fn choose_late(&self) -> Option<Choice> {
         let entry = self.queue.newest_late()?;
         let survey = self.survey(entry);
-        let (offer, migrated) = match survey.preferred.open {
-            Some(offer) => (offer, false),
-            None => (survey.others.open?, true),
+        let (offer, migrated) = match (survey.preferred, survey.others) {
+            (Offers { open: Some(offer), .. }, _) => (offer, false),
+            (Offers { any: None, .. }, Offers { any: None, .. }) => (survey.doubtful.open?, false),
+            (_, others) => (others.open?, true),
         };
         (self.model.lanes[offer.lane].has_idle_instance() || self.meets_deadline(entry, offer.lane))
             .then_some(Choice::Send { entry, lane: offer.lane, migrated, sample: false })
@@ -225,6 +230,7 @@ impl Placement<'_> {
         self.finish_on(&self.model.lanes[lane], entry)
     }
 
+    #[inline(always)]
     fn finish_on(&self, lane: &Lane, entry: Entry) -> f64 {
         lane.finish(self.now, entry.size, self.servers[lane.server].work_beside(lane))
     }
@@ -305,12 +311,14 @@ impl Placement<'_> {
         offers.min_by(|a, b| a.cost.total_cmp(&b.cost))
     }
 
-    /// A trial may hang or fail, so its request must be able to afford another try.
+    /// A trial may hang or fail, so its request should be able to afford another try. Where no
+    /// such request comes, any will do in the end, or the lane would be out for good.
     fn may_try_ejected(&self, lane: &Lane, tracked: &Tracked) -> bool {
-        lane.state.standing.is_due_for_trial(self.now) && tracked.can_afford_a_hang(self.now)
+        let patience = if tracked.can_afford_a_hang(self.now) { 0.0 } else { RISKY_TRIAL_AFTER };
+        lane.state.standing.is_due_for_trial(self.now.plus(-patience))
     }
 
-    #[inline]
+    #[inline(always)]
     fn cost(&self, index: usize, lane: &Lane, entry: Entry) -> f64 {
         let count = self.model.lanes.len();
         let turn = || ((index + count - self.model.turn % count) % count) as f64;
@@ -324,7 +332,7 @@ impl Placement<'_> {
             // The last term spreads requests while nothing has been measured.
             Policy::EarliestFinish => {
                 self.finish_on(lane, entry)
-                    + lane.delay_to_others(entry.size)
+                    + lane.cost_to_others(entry.size)
                     + 1e-9 * f64::from(lane.requests)
             }
         }

@@ -122,6 +122,9 @@ impl Speed {
         }
         let per_unit = (total * products - size * seconds) / (total * squares - size * size);
         let fixed = (seconds - per_unit * size) / total;
+        if !fixed.is_finite() {
+            return;
+        }
         // A flat curve only shows that overhead dominates at the sizes seen so far.
         let flat = 100.0 * largest;
         self.overhead =

@@ -252,6 +252,7 @@ pub enum Refusal {
     /// It was in two crashes, the second time alone.
     Poison,
     SequenceLost,
+    TooManySequences,
     /// Its server went silent, and it cannot be repeated.
     ServerLost,
 }

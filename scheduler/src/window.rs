@@ -5,6 +5,9 @@ use crate::{Execution, LaneSpec, speed::Curve};
 /// The share of peak throughput that batches are sized for. It leaves room below 97% for the
 /// gaps between batches, which no statistic shows.
 const EFFICIENCY: f64 = 0.99;
+/// The same for a lane that still falls idle now and then. Everyone in a batch waits for all of
+/// it, so there a little throughput is better spent on latency.
+const UNSATURATED_EFFICIENCY: f64 = 0.94;
 /// Path delay varies, and too little on the wire costs throughput where too much costs little.
 const WIRE_MARGIN: f64 = 1.25;
 /// Replies show a batch's overhead only to a factor of two, and hide what is below this share of the path.
@@ -13,6 +16,7 @@ const PATH_JITTER: f64 = 0.05;
 const FIRST_BATCH: f64 = 4.0;
 /// Requests at once on a server whose parallelism is unknown.
 pub const MAX_OPAQUE_REQUESTS: f64 = 256.0;
+const NEARLY_FULL: f64 = 0.8;
 /// Pacing spreads bursts. It must not be the limit when the speed is underestimated.
 const PACING_GAIN: f64 = 1.25;
 
@@ -22,6 +26,8 @@ pub struct Evidence {
     pub shape_known: bool,
     /// The batches were inferred from replies, and not reported by the server.
     pub inferred: bool,
+    /// It has not been idle for a while.
+    pub saturated: bool,
     pub request_size: f64,
     pub row_size: f64,
     /// The most that has been in flight over the life of one request.
@@ -75,19 +81,26 @@ impl Window {
         let peak_rate = instances * limit / curve.seconds(limit);
         let at_most =
             if seen.inferred { 2.0 * curve.fixed + PATH_JITTER * seen.path } else { curve.fixed };
+        let efficiency = if seen.saturated { EFFICIENCY } else { UNSATURATED_EFFICIENCY };
         let efficient = if seen.shape_known {
-            efficient_batch(Curve { fixed: at_most, ..curve }, limit)
+            efficient_batch(Curve { fixed: at_most, ..curve }, limit, efficiency)
         } else {
             limit
         };
         // A batch shorter than the batching delay leaves the server waiting for the next.
         let batch = efficient.max(peak_rate * delay).min(tried).clamp(seen.request_size, limit);
         let rate = instances * batch / curve.seconds(batch);
-        let size = groups * batch + rate * WIRE_MARGIN * (seen.path + delay);
+        let mut size = groups * batch + rate * WIRE_MARGIN * (seen.path + delay);
+        let needs_full_batches = batch > NEARLY_FULL * limit;
+        if needs_full_batches && delay > 0.0 {
+            // A remainder would sit out the delay, and then run as a short batch.
+            size = (size / limit).ceil() * limit;
+        }
 
-        // Without a delay a burst's first request runs alone, which hides a short path.
-        let bunches = limit > seen.request_size
-            && (delay > 0.0 || seen.path > curve.seconds(seen.request_size));
+        // The batch limit splits a burst by itself. Without a delay a burst's first request
+        // runs alone, which hides a short path.
+        let bunches =
+            !needs_full_batches && (delay > 0.0 || seen.path > curve.seconds(seen.request_size));
         let pacing = (bunches && seen.shape_known).then(|| Pacing {
             seconds_per_unit: 1.0 / (PACING_GAIN * rate),
             // Timers fire on whole milliseconds.
@@ -97,9 +110,9 @@ impl Window {
     }
 }
 
-/// The smallest batch whose throughput is `EFFICIENCY` of that at `limit`.
-fn efficient_batch(curve: Curve, limit: f64) -> f64 {
-    EFFICIENCY * limit * curve.fixed / (curve.fixed + (1.0 - EFFICIENCY) * limit * curve.per_unit)
+/// The smallest batch whose throughput is `efficiency` of that at `limit`.
+fn efficient_batch(curve: Curve, limit: f64, efficiency: f64) -> f64 {
+    efficiency * limit * curve.fixed / (curve.fixed + (1.0 - efficiency) * limit * curve.per_unit)
 }
 
 #[cfg(test)]
@@ -120,6 +133,7 @@ mod tests {
             curve: Some(curve),
             shape_known: true,
             inferred: false,
+            saturated: true,
             request_size: 1.0,
             row_size: 1.0,
             largest_tried: 1000.0,
@@ -135,7 +149,9 @@ mod tests {
         let curve = Curve { fixed: 0.002, per_unit: 0.002 };
         let throughput = |size: f64| size / curve.seconds(size);
         assert!(
-            (throughput(efficient_batch(curve, 64.0)) / throughput(64.0) - EFFICIENCY).abs() < 1e-9
+            (throughput(efficient_batch(curve, 64.0, EFFICIENCY)) / throughput(64.0) - EFFICIENCY)
+                .abs()
+                < 1e-9
         );
     }
 

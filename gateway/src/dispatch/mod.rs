@@ -35,6 +35,9 @@ use crate::{
 /// How often a request looks its model up again because the version has gone meanwhile.
 const LOOKUPS: u32 = 4;
 
+/// Bytes of a sequence id that are kept. Longer ids that share them share a server, which is harmless.
+const SEQUENCE_KEY: usize = 256;
+
 /// How one protocol sends a request to a server.
 pub trait Exchange: Send + Sync + 'static {
     type Reply: Send + 'static;
@@ -166,7 +169,9 @@ fn describe(client: &Client, model: &ModelVersion, report: &Report) -> Request {
     let step = head.sequence_id.as_ref().filter(|_| model.may_keep_state).map(|id| {
         let key = match id {
             SequenceId::Number(number) => [b"n", &number.to_be_bytes()[..]].concat(),
-            SequenceId::Text(text) => [b"t", text.as_bytes()].concat(),
+            SequenceId::Text(text) => {
+                [b"t", &text.as_bytes()[..text.len().min(SEQUENCE_KEY)]].concat()
+            }
         };
         Step { key: key.into(), start: head.sequence_start, end: head.sequence_end }
     });

@@ -34,10 +34,14 @@ pub async fn attempt<E: Exchange>(
     let is_down = || Box::pin(backend.is_down(gateway.config.load().health.timeout));
     let failed =
         |outcome, status| Attempted { reply: Err(status), outcome: Some(outcome), error: None };
-    let result = match on_trial && is_down().await {
+    let mut result = match on_trial && is_down().await {
         true => Err(CallError::Unsent("it is down".into())),
         false => exchange.send(&leg).await,
     };
+    // After GOAWAY a new connection will do, and a sequence has no other server to go to.
+    if leg.model.may_keep_state && matches!(result, Err(CallError::Unsent(_))) && !is_down().await {
+        result = Box::pin(exchange.send(&leg)).await;
+    }
     let is_late = || leg.timeout.is_some_and(|timeout| sent.elapsed() >= timeout);
     let error = match result {
         Ok((reply, Ending::Streaming)) => {

@@ -114,6 +114,9 @@ impl Report {
             Refusal::SequenceLost => Status::unavailable(format!(
                 "the server that held sequence {sequence} of model '{model}' was lost, and its state with it; start the sequence again"
             )),
+            Refusal::TooManySequences => Status::unavailable(
+                "the gateway has too many open sequences; end some, or try again later",
+            ),
             Refusal::ServerLost => Status::unavailable(format!(
                 "the server that was running the request to model '{model}' was lost, and the request cannot be repeated"
             )),

@@ -71,7 +71,8 @@ impl Relay<'_> {
     async fn run(self, reader: Reader) -> Status {
         let client = &*self.call.client;
         let room = Arc::new(Semaphore::new(client.gateway.config.load().limits.streams as usize));
-        let mut messages = pin!(unfold((reader, room), |(mut reader, room)| async move {
+        let mut messages = pin!(unfold((Some(reader), room), |(reader, room)| async move {
+            let mut reader = reader?;
             let place = match room.clone().try_acquire_owned() {
                 Ok(place) if !client.account.is_clogged() => place,
                 _ => {
@@ -80,7 +81,10 @@ impl Relay<'_> {
                 }
             };
             let message = reader.message(client).await.transpose()?;
-            Some((message.and_then(|body| Ok((scan(&body)?, body, place))), (reader, room)))
+            let message = message.and_then(|body| Ok((scan(&body)?, body, place)));
+            // After an error the reader goes at once, or unread bytes would hold the connection's window.
+            let reader = message.is_ok().then_some(reader);
+            Some((message, (reader, room)))
         }));
         // Ordinary models answer in the order of the requests; decoupled ones whenever they like.
         let (mut ordered, mut decoupled) = (FuturesOrdered::new(), FuturesUnordered::new());

@@ -50,8 +50,13 @@ pub struct Workers {
     threads: Vec<(Handle, TaskTracker)>,
     refusals: TaskTracker,
     scrapers: TaskTracker,
-    /// Each connection's account, and since when it has taken none of its replies.
-    readers: Mutex<SlotMap<DefaultKey, (Arc<Account>, Option<Instant>)>>,
+    readers: Mutex<SlotMap<DefaultKey, Reader>>,
+}
+
+struct Reader {
+    account: Arc<Account>,
+    /// Since when the client has taken none of its replies.
+    stalled_since: Option<Instant>,
 }
 
 impl Workers {
@@ -123,7 +128,10 @@ impl Workers {
         let connection = async move {
             let Ok(stream) = TcpStream::from_std(stream) else { return };
             let (account, open) = (client.account.clone(), &workers.gateway.metrics.connections);
-            let key = workers.readers.lock().insert((account.clone(), None));
+            let key = workers
+                .readers
+                .lock()
+                .insert(Reader { account: account.clone(), stalled_since: None });
             open.inc();
             account.evicted.run_until_cancelled(serve(client, stream, protocol)).await;
             open.dec();
@@ -150,7 +158,7 @@ impl Workers {
                 .is_choked()
                 .then_some(CHOKED_PATIENCE)
                 .or(budget.is_tight().then_some(slow_peer));
-            for (account, stalled_since) in self.readers.lock().values_mut() {
+            for Reader { account, stalled_since } in self.readers.lock().values_mut() {
                 *stalled_since =
                     account.check_stalled().then(|| stalled_since.unwrap_or_else(Instant::now));
                 if stalled_since

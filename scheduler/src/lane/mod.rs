@@ -12,6 +12,11 @@ use crate::{
     window::Window,
 };
 
+/// About half of the requests behind those that run would be in the newcomer's batch.
+const MERGED_WEIGHT: f64 = 0.5;
+/// In simulations of mixed pools, weights from 0.3 to 0.5 give about the same tail, and 0 a longer one.
+const IDLE_WEIGHT: f64 = 0.3;
+
 /// What placement reads for every candidate. The rest is boxed to keep that scan short.
 #[derive(Debug)]
 pub struct Lane {
@@ -167,6 +172,7 @@ impl Lane {
     }
 
     /// Seconds from now in which the server would finish a request, without the path.
+    #[inline]
     fn busy_for(&self, now: Time, size: f64) -> f64 {
         let own = self.curve.seconds(size);
         if self.has_idle_instance() {
@@ -179,15 +185,26 @@ impl Lane {
     }
 
     /// Seconds from now to the reply, beside `others` seconds of other models' work per GPU.
+    #[inline]
     pub fn finish(&self, now: Time, size: f64, others: f64) -> f64 {
         let busy = self.busy_for(now, size);
         // Models take turns, so the others can at most double the time.
-        busy + others.clamp(0.0, busy) + self.path + self.bias
+        busy + others.min(busy).max(0.0) + self.path + self.bias
     }
 
-    /// Seconds by which a request would delay those whose batch it joins, summed over them.
-    pub fn delay_to_others(&self, size: f64) -> f64 {
-        f64::from(self.requests.saturating_sub(self.instances)) * self.merging_cost * size
+    /// Seconds that other requests lose if this one runs here. Those whose batch it joins wait for
+    /// it; but an idle instance's time would be gone for good, so using it spares later arrivals.
+    #[inline]
+    pub fn cost_to_others(&self, size: f64) -> f64 {
+        match self.requests.checked_sub(self.instances) {
+            Some(staged) => MERGED_WEIGHT * f64::from(staged) * self.merging_cost * size,
+            None => -IDLE_WEIGHT * self.curve.seconds(size),
+        }
+    }
+
+    /// A time that no request can beat here, or zero while that is uncertain.
+    pub fn at_least(&self) -> Curve {
+        self.state.observer.at_least()
     }
 
     /// Seconds to add to [`Lane::finish`] for a time that is rarely exceeded.
@@ -257,6 +274,7 @@ impl Lane {
     pub fn end(&mut self, now: Time, load: &Load, served: bool) {
         self.state.observer.advance(now, (self.requests, self.state.size));
         if served && !self.is_streaming() {
+            self.state.observer.add_request(now, load.rows, load.size);
             let (requests, size) = self.state.observer.company(now, &load.mark, load.size);
             let batches = self.batches(requests, size);
             let turns = (batches / f64::from(self.instances)).max(1.0);
@@ -278,6 +296,7 @@ impl Lane {
         let rest =
             self.execution_seconds(self.requests, self.state.size) / f64::from(self.instances);
         self.drains_at = self.drains_at.clamp(now.plus(rest - self.path), now.plus(rest));
+        self.state.paced_until = self.state.paced_until.min(now.plus(rest));
     }
 
     pub fn handle_statistics(&mut self, now: Time, statistics: &Statistics) {

@@ -1,11 +1,18 @@
 //! Turns replies and server statistics into what is known about a lane.
 
-use crate::{Statistics, Time, average::Average, speed::Speed, window::Evidence};
+use crate::{
+    Statistics, Time,
+    average::Average,
+    speed::{Curve, Speed},
+    window::Evidence,
+};
 
 /// Replies stand in for statistics once none have come for this long.
 const STATISTICS_LAST: f64 = 3.0;
 /// Load is settled if it has changed by less than this factor since the previous round.
 const SETTLED: f64 = 1.2;
+/// Seconds without a break after which a lane counts as saturated.
+const SATURATED_AFTER: f64 = 1.0;
 /// With this many samples behind it, the shape is refitted only once in so many.
 const REFIT_EVERY: u64 = 16;
 
@@ -24,6 +31,7 @@ pub struct Observer {
     /// Requests and size in flight, integrated over time up to `integrated_to`.
     integral: (f64, f64),
     integrated_to: Time,
+    busy_since: Time,
     /// The count and summed latency of our own requests since the last statistics.
     unreported: (f64, f64),
     outside: Average,
@@ -59,9 +67,26 @@ impl Observer {
 
     pub fn start(&mut self, now: Time, in_flight: (u32, f64), rows: u32, size: f64) -> Mark {
         self.advance(now, in_flight);
+        if in_flight.0 == 0 {
+            self.busy_since = now;
+        }
+        // Until a request has been served, its size is only the client's claim.
+        if self.warmth == Warmth::Cold {
+            (self.request_size, self.request_rows) = Default::default();
+            self.add_request(now, rows, size);
+        }
+        Mark { sent: now, last_company: self.last_company, integral: self.integral }
+    }
+
+    pub fn add_request(&mut self, now: Time, rows: u32, size: f64) {
         self.request_size.add(now, size, 1.0);
         self.request_rows.add(now, rows.max(1).into(), 1.0);
-        Mark { sent: now, last_company: self.last_company, integral: self.integral }
+    }
+
+    /// A lower bound on a batch's time. Without a shape, nothing is known of larger batches.
+    pub fn at_least(&self) -> Curve {
+        let curve = self.speed.curve().filter(|_| self.warmth == Warmth::Warm).unwrap_or_default();
+        if self.speed.overhead().is_some() { curve } else { Curve::default() }
     }
 
     /// The requests and size that were in the server with this one, on average, itself included.
@@ -175,6 +200,7 @@ impl Observer {
         Evidence {
             curve: self.speed.curve(),
             shape_known: self.speed.overhead().is_some(),
+            saturated: self.integrated_to.since(self.busy_since) > SATURATED_AFTER,
             inferred: self.statistics_at.is_none(),
             request_size: self.request_size.or(1.0),
             row_size: self.row_size().unwrap_or(1.0),

@@ -18,7 +18,7 @@ impl Scheduler {
             .models
             .get_mut(request.model)
             .filter(|model| model.is_served_in(request.affinity.allowed));
-        let Some(model) = model else { return self.refuse(now, id, Refusal::NoModel) };
+        let Some(model) = model else { return self.strand(now, id) };
         let class = Class {
             affinity: request.affinity,
             batch_limit: model.smallest_limit_for(request.rows),

@@ -141,7 +141,9 @@ impl Scheduler {
                     _ => {}
                 }
                 let has_tries = tracked.request.repeatable && history.runs < tries;
-                has_tries && (outcome != Outcome::Failed || self.deserves_another_opinion(id))
+                has_tries
+                    && (outcome != Outcome::Failed
+                        || history.opinions < OPINIONS && self.has_other_lane(id))
             }
         };
         let tracked = &self.requests[id];
@@ -160,17 +162,18 @@ impl Scheduler {
         }
     }
 
-    fn deserves_another_opinion(&self, id: RequestId) -> bool {
+    /// Whether a lane in good standing has not had the request yet.
+    pub(super) fn has_other_lane(&self, id: RequestId) -> bool {
         let tracked = &self.requests[id];
         let (request, model) = (&tracked.request, &self.models[tracked.request.model]);
-        tracked.history.opinions < OPINIONS
-            && model.lanes.iter().any(|lane| {
-                lane.available
-                    && !lane.ejected
-                    && lane.fits(request.rows)
-                    && request.affinity.allowed.contains(lane.pool)
-                    && !tracked.tried.contains(&lane.server)
-            })
+        model.lanes.iter().any(|lane| {
+            lane.available
+                && !tracked.runs_on(lane.server)
+                && !lane.ejected
+                && lane.fits(request.rows)
+                && request.affinity.allowed.contains(lane.pool)
+                && !tracked.tried.contains(&lane.server)
+        })
     }
 
     /// One server has served the request, so the fault was with those that failed it or hung.

@@ -3,8 +3,8 @@
 
 use std::collections::VecDeque;
 
-use super::{Scheduler, State};
-use crate::{Health, Refusal, RequestId, ServerId, Time, Wait};
+use super::{Scheduler, State, Tracked};
+use crate::{Health, RequestId, ServerId, Time, Wait};
 
 /// Seconds to wait for the host's other work, which may be a stream that never ends.
 const DRAIN_LIMIT: f64 = 5.0;
@@ -21,6 +21,7 @@ pub struct Trial {
 
 impl Scheduler {
     pub(super) fn quarantine(&mut self, id: RequestId, origin: ServerId) {
+        self.trials.iter_mut().for_each(|trial| trial.suspects.retain(|&suspect| suspect != id));
         match self.trials.iter_mut().find(|trial| trial.origin == origin) {
             Some(trial) => trial.suspects.push_back(id),
             None => {
@@ -44,7 +45,9 @@ impl Scheduler {
     fn advance_trial(&mut self, now: Time, trial: &mut Trial) -> bool {
         let is_running = |id| {
             let attempts = self.requests.get(id).map_or(&[][..], |tracked| &tracked.attempts);
-            attempts.iter().any(|&(permit, _)| !self.permits[permit].stuck)
+            attempts
+                .iter()
+                .any(|&(permit, _)| !self.permits[permit].stuck && !self.permits[permit].answering)
         };
         if trial.running.is_some_and(is_running) {
             return false;
@@ -96,14 +99,14 @@ impl Scheduler {
 
     fn refuse_stranded_suspects(&mut self, now: Time, trial: &mut Trial) {
         for id in std::mem::take(&mut trial.suspects) {
-            let request = &self.requests[id].request;
+            let Some(Tracked { request, .. }) = self.requests.get(id) else { continue };
             match self
                 .models
                 .get(request.model)
                 .is_some_and(|model| model.is_served_in(request.affinity.allowed))
             {
                 true => trial.suspects.push_back(id),
-                false => self.refuse(now, id, Refusal::NoModel),
+                false => self.strand(now, id),
             }
         }
     }

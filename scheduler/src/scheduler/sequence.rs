@@ -8,6 +8,8 @@ use crate::{Health, ModelId, Outcome, Refusal, RequestId, ServerId, Time, Verdic
 
 pub type Key = (ModelId, Box<[u8]>);
 
+/// Triton's slots bound its sequences, but a server without a configuration has none.
+const MAX_SEQUENCES: usize = 100_000;
 /// Seconds by which a pin outlasts the server's idle limit, so that it never ends first.
 const IDLE_MARGIN: f64 = 0.5;
 /// Seconds for which the next step of a lost sequence is told so, if the idle limit is shorter.
@@ -53,6 +55,9 @@ impl Scheduler {
 
     pub(super) fn join_sequence(&mut self, now: Time, id: RequestId) {
         let Some(key) = self.key_of(id) else { return };
+        if self.sequences.len() >= MAX_SEQUENCES && !self.sequences.contains_key(&key) {
+            return self.refuse(now, id, Refusal::TooManySequences);
+        }
         let sequence = self.sequences.entry(key.clone()).or_default();
         if sequence.current.is_some() {
             sequence.later.push_back(id);
@@ -113,6 +118,7 @@ impl Scheduler {
         let Home::On { server, started } = self.sequences[&key].home else { return };
         let home = match outcome {
             Outcome::Served | Outcome::Failed if ends => Home::None,
+            _ if self.servers[server].retired => Home::Lost,
             Outcome::Served | Outcome::Failed | Outcome::Expired => {
                 Home::On { server, started: true }
             }

@@ -73,10 +73,10 @@ impl Rig {
         self.now = end;
     }
 
-    /// Teaches the scheduler that a request takes `seconds`.
+    /// Teaches the scheduler that a request of any size takes `seconds`.
     fn warm_up(&mut self, seconds: f64) {
-        for _ in 0..4 {
-            self.submit(|_| {});
+        for rows in [1, 1, 1, 4, 4, 4, 1, 1] {
+            self.submit(|request| request.size = rows.into());
             let dispatch = self.dispatched();
             self.wait(seconds);
             self.finish(dispatch, Outcome::Served);
@@ -270,4 +270,74 @@ fn an_end_frees_its_slot_even_if_its_client_has_left() {
     rig.scheduler.handle_cancel(rig.now, whole);
     rig.finish(dispatch, Outcome::Served);
     assert_eq!(rig.dispatched().request, waiting);
+}
+
+#[test]
+fn a_size_that_was_never_seen_is_not_failed_on_a_guess() {
+    let mut rig = Rig::new(&[SERIAL]);
+    for _ in 0..5 {
+        rig.submit(|_| {});
+        let dispatch = rig.dispatched();
+        rig.wait(0.005);
+        rig.finish(dispatch, Outcome::Served);
+    }
+    rig.submit(|_| {});
+    rig.dispatched();
+    let deadline = rig.now.plus(1.0);
+    rig.submit(|request| (request.size, request.finish_by) = (1000.0, Some(deadline)));
+    rig.wait(0.9);
+    assert_eq!(rig.events(), []);
+}
+
+#[test]
+fn an_absurd_size_that_is_refused_teaches_nothing() {
+    let mut rig = Rig::new(&[SERIAL]);
+    rig.warm_up(0.01);
+    let speed = |rig: &Rig| rig.scheduler.lanes(rig.model).next().unwrap().rows_per_second;
+    let before = speed(&rig);
+    rig.submit(|request| request.size = 1e12);
+    let dispatch = rig.dispatched();
+    rig.finish(dispatch, Outcome::Invalid);
+    assert_eq!(speed(&rig), before);
+}
+
+#[test]
+fn a_request_that_freezes_servers_reaches_only_two() {
+    let mut rig = Rig::new(&[SERIAL; 4]);
+    let request = rig.submit(|_| {});
+    for _ in 0..2 {
+        let server = rig.dispatched().server;
+        rig.scheduler.handle_health(rig.now, server, Health::Silent);
+    }
+    rig.wait(61.0);
+    assert!(
+        matches!(rig.events()[..], [Event::Refuse { request: refused, why: Refusal::ServerLost, .. }, Event::Abort { .. }, ..] if refused == request)
+    );
+}
+
+#[test]
+fn overdue_work_on_the_only_server_outlasts_an_unload() {
+    let mut rig = Rig::new(&[SERIAL]);
+    rig.warm_up(0.01);
+    rig.submit(|_| {});
+    let dispatch = rig.dispatched();
+    rig.wait(10.0);
+    rig.scheduler.set_lane(rig.now, rig.servers[0], rig.model, None);
+    assert_eq!(rig.finish(dispatch, Outcome::Served), Verdict::Deliver);
+}
+
+#[test]
+fn an_ejected_lane_comes_back_even_if_no_request_can_be_repeated() {
+    let mut rig = Rig::new(&[SERIAL, SERIAL]);
+    let send = |rig: &mut Rig, outcome| {
+        rig.submit(|request| request.repeatable = false);
+        let dispatch = rig.dispatched();
+        rig.finish(dispatch, outcome);
+        dispatch.server
+    };
+    let ejected = send(&mut rig, Outcome::WorkerCrashed);
+    rig.wait(30.0);
+    assert_ne!(send(&mut rig, Outcome::Served), ejected);
+    rig.wait(40.0);
+    assert_eq!(send(&mut rig, Outcome::Served), ejected);
 }

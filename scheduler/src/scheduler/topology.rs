@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Scheduler, Server};
+use super::{Scheduler, Server, State};
 use crate::{
-    Health, LaneSpec, ModelId, Refusal, ServerId, ServerSpec, Settings, Statistics, Time,
-    lane::Lane, model::Model,
+    Health, LaneSpec, ModelId, Refusal, RequestId, ServerId, ServerSpec, Settings, Statistics,
+    Time, lane::Lane, model::Model,
 };
 
 impl Scheduler {
@@ -59,7 +59,11 @@ impl Scheduler {
         let Some(server) = self.servers.get_mut(id).filter(|server| server.health != health) else {
             return;
         };
-        server.health = health;
+        if std::mem::replace(&mut server.health, health) == Health::Down {
+            // A restart is a new chance.
+            let lanes = self.models.values_mut().filter_map(|model| model.lane_mut(id));
+            lanes.for_each(|lane| lane.state.standing = Default::default());
+        }
         if matches!(health, Health::Down | Health::Silent) {
             self.lose_sequences(now, |_, server| server == id);
         }
@@ -149,7 +153,20 @@ impl Scheduler {
         let stranded =
             model.queues.iter().filter(|queue| !model.is_served_in(queue.class.affinity.allowed));
         for request in stranded.flat_map(|queue| queue.ids()).collect::<Vec<_>>() {
-            self.refuse(now, request, Refusal::NoModel);
+            self.strand(now, request);
+        }
+    }
+
+    /// No lane is left for a waiting request. An attempt that is already out may still answer.
+    pub(super) fn strand(&mut self, now: Time, id: RequestId) {
+        let Some(tracked) = self.requests.get(id) else { return };
+        match tracked
+            .attempts
+            .iter()
+            .any(|&(_, server)| self.servers[server].health != Health::Silent)
+        {
+            true => self.leave_queue(id, State::Running),
+            false => self.refuse(now, id, Refusal::NoModel),
         }
     }
 

@@ -75,10 +75,11 @@ impl Scheduler {
             let has_tries =
                 tracked.history.runs + (tracked.attempts.len() as u32) < self.settings.tries;
             // A request that hangs servers must not be walked through the pool.
-            let may_copy = all_silent || tracked.attempts.len() < 2;
-            if all_silent && !has_tries && age > self.settings.hold.as_secs_f64() {
+            let may_copy = has_tries && tracked.attempts.len() < 2;
+            if all_silent && !may_copy && age > self.settings.hold.as_secs_f64() {
                 self.refuse(now, request, Refusal::ServerLost);
-            } else if all_stuck && has_tries && may_copy {
+            } else if all_stuck && may_copy && (all_silent || self.has_other_lane(request)) {
+                let tracked = &mut self.requests[request];
                 for &(_, on) in &tracked.attempts {
                     if !tracked.tried.contains(&on) {
                         tracked.tried.push(on);

@@ -100,6 +100,19 @@ fn saturated_servers_reach_97_percent_of_their_peak() {
 }
 
 #[test]
+fn a_delay_longer_than_a_batch_costs_nothing_at_saturation() {
+    let model = Model { delay_ms: Some(50.0), ..Model::batched(40.0, 0.5, 32) };
+    let figures = [96, 128, 192].map(|clients| {
+        let scenario = scenario(model, &[1.0, 2.0], Clients::new(Closed(clients, 0.0), 2..=2), 8.0);
+        (
+            format!("{clients} clients"),
+            run(&scenario).rows_per_second(1.0..8.0) / capacity(&scenario, 2),
+        )
+    });
+    assert_all("throughput over peak", figures.into(), |ratio| ratio >= 0.97);
+}
+
+#[test]
 fn two_models_on_the_same_gpus_keep_them_full() {
     let mut scenario = scenario(
         Model::batched(8.0, 0.5, 32),
