@@ -192,7 +192,29 @@ impl Model {
 
     pub fn statistics(&self) -> ModelStatistics {
         let mut statistics = self.statistics.lock().clone();
-        statistics.inference_stats.get_or_insert_default();
+        // Triton lists every duration, also those that are still zero.
+        let InferStatistics {
+            success,
+            fail,
+            queue,
+            compute_input,
+            compute_infer,
+            compute_output,
+            cache_hit,
+            cache_miss,
+        } = statistics.inference_stats.get_or_insert_default();
+        for duration in [
+            success,
+            fail,
+            queue,
+            compute_input,
+            compute_infer,
+            compute_output,
+            cache_hit,
+            cache_miss,
+        ] {
+            duration.get_or_insert_default();
+        }
         ModelStatistics {
             name: self.spec.name.clone(),
             version: self.version.clone(),
