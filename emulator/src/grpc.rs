@@ -104,7 +104,14 @@ impl GrpcInferenceService for Service {
     }
 
     async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
-        self.answer(async |server| server.infer(request.into_inner()).await).await
+        let timeout = request.metadata().get("grpc-timeout").cloned();
+        let mut reply =
+            self.answer(async |server| server.infer(request.into_inner()).await).await?;
+        // Shows what a proxy has left of the client's deadline.
+        if let Some(timeout) = timeout {
+            reply.metadata_mut().insert("emulator-received-timeout", timeout);
+        }
+        Ok(reply)
     }
 
     async fn model_stream_infer(

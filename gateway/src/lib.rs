@@ -21,7 +21,7 @@ mod serve;
 pub use cli::main;
 
 /// Gives the fuzzer the text parsers, which are otherwise private.
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub fn fuzz_parsers(data: &[u8]) {
     let text = String::from_utf8_lossy(data);
     config::fuzz(data);

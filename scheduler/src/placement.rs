@@ -20,6 +20,9 @@ const SAMPLE_EVERY: usize = 16;
 /// Seconds that a trial may be overdue before it falls to a request that has only one try.
 const RISKY_TRIAL_AFTER: f64 = 60.0;
 
+/// A request keeps its place in line while it has this many times the time that it should need.
+const DEADLINE_MARGIN: f64 = 2.0;
+
 pub enum Choice {
     Send {
         entry: Entry,
@@ -222,8 +225,9 @@ impl Placement<'_> {
             (Offers { any: None, .. }, Offers { any: None, .. }) => (survey.doubtful.open?, false),
             (_, others) => (others.open?, true),
         };
-        (self.model.lanes[offer.lane].has_idle_instance() || self.meets_deadline(entry, offer.lane))
-            .then_some(Choice::Send { entry, lane: offer.lane, migrated, sample: false })
+        (self.model.lanes[offer.lane].has_idle_instance()
+            || self.finishes_in_time(entry, offer.lane, 1.0))
+        .then_some(Choice::Send { entry, lane: offer.lane, migrated, sample: false })
     }
 
     fn finish(&self, lane: usize, entry: Entry) -> f64 {
@@ -235,9 +239,15 @@ impl Placement<'_> {
         lane.finish(self.now, entry.size, self.servers[lane.server].work_beside(lane))
     }
 
+    /// Work that just misses its deadline is wasted, and a request that is wrongly set aside still
+    /// gets any spare capacity. So the line is strict.
     fn meets_deadline(&self, entry: Entry, lane: usize) -> bool {
+        self.finishes_in_time(entry, lane, DEADLINE_MARGIN)
+    }
+
+    fn finishes_in_time(&self, entry: Entry, lane: usize, margin: f64) -> bool {
         self.requests[entry.id].request.finish_by.is_none_or(|deadline| {
-            self.finish(lane, entry) + self.model.lanes[lane].uncertainty()
+            margin * (self.finish(lane, entry) + self.model.lanes[lane].uncertainty())
                 <= deadline.since(self.now)
         })
     }

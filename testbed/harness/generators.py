@@ -43,6 +43,7 @@ def _run(
     with tempfile.TemporaryDirectory() as folder:
         command = [*command, "-i", protocol, "-u", target, "-m", model, report_flag, "report"]
         run = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=timeout)
-        if run.returncode != 0:
+        # A run in which every request failed still has a report, and callers judge its counts.
+        if run.returncode != 0 and "no request succeeded" not in run.stderr:
             raise RuntimeError(f"{command} exited with {run.returncode}:\n{run.stdout}{run.stderr}")
         return Path(folder, "report").read_text()

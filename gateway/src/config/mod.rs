@@ -129,7 +129,7 @@ impl Config {
     }
 }
 
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub fn fuzz(data: &[u8]) {
     if let Ok(address) = HostPort::parse(&String::from_utf8_lossy(data), &Origin(String::new())) {
         assert_eq!(address.authority().port_u16(), Some(address.port()));

@@ -25,6 +25,9 @@ const NARROW_STREAM: u32 = 32 << 10;
 /// delivers all of it in a burst, so it reaches the maximum in three round trips.
 const EPOCH: Duration = Duration::from_millis(100);
 const GROWTH: usize = 8;
+/// Between messages the window follows the previous epoch, if that began within `STEADY_GAP`.
+const STEADY_GROWTH: usize = 4;
+const STEADY_GAP: Duration = Duration::from_secs(1);
 
 pub struct Flow(Mutex<State>);
 
@@ -39,7 +42,9 @@ struct State {
     paused_at: Option<Instant>,
     /// Readers that are being read and have memory waiting for their bytes.
     funded: usize,
+    /// When the current epoch began, and its bytes so far.
     epoch: (Instant, usize),
+    previous_epoch: usize,
     /// The connection's and the streams' windows, as last set.
     applied: (usize, u32),
     connection: Option<Waker>,
@@ -72,6 +77,7 @@ impl Flow {
             paused_at,
             funded,
             epoch,
+            previous_epoch: 0,
             applied,
             connection,
         })))
@@ -105,7 +111,9 @@ impl Flow {
     /// `bytes` were read of a message of which `remaining` are still to come.
     pub fn received(&self, bytes: usize, remaining: usize) {
         let state = &mut *self.0.lock();
-        if state.epoch.0.elapsed() > EPOCH {
+        let age = state.epoch.0.elapsed();
+        if age > EPOCH {
+            state.previous_epoch = if age < STEADY_GAP { state.epoch.1 } else { 0 };
             state.epoch = (Instant::now(), 0);
         }
         state.epoch.1 += bytes;
@@ -117,19 +125,17 @@ impl Flow {
         let shrink = state.extension.min(unrenewed);
         (state.extension, unrenewed) = (state.extension - shrink, unrenewed - shrink);
 
-        let (held, busy) =
-            (state.credit.bytes(), (GROWTH * state.epoch.1).saturating_sub(BASE).min(MAX_CREDIT));
-        if held > 0 || busy > 0 {
-            let wanted = if state.credit.is_credit_plentiful() {
-                busy.max(held)
-            } else {
-                busy.max(held).min(remaining)
-            };
-            if wanted < held {
-                state.credit.shrink((held - wanted).min(unrenewed));
-            } else if wanted > held + held / 2 {
-                state.credit.try_grow(wanted - held);
-            }
+        let held = state.credit.bytes();
+        let window_for = |bytes: usize| bytes.saturating_sub(BASE).min(MAX_CREDIT);
+        // Credit for one message is used up by it. Only steady traffic earns credit that outlasts
+        // its messages, since a connection that falls silent keeps what it has.
+        let steady = window_for(STEADY_GROWTH * state.previous_epoch);
+        let steady = if steady > 0 { steady.min(state.credit.standing_allowance()) } else { 0 };
+        let wanted = window_for(GROWTH * state.epoch.1).max(held).min(remaining).max(steady);
+        if wanted < held - held / 4 {
+            state.credit.shrink((held - wanted).min(unrenewed));
+        } else if wanted > held + held / 2 {
+            state.credit.try_grow(wanted - held);
         }
         state.wake_if_changed();
     }

@@ -279,10 +279,11 @@ impl Lease {
         self.rebook(self.purpose, self.bytes.saturating_sub(bytes));
     }
 
-    /// Whether there is credit enough for connections to keep theirs between messages.
-    pub fn is_credit_plentiful(&self) -> bool {
+    /// The credit that this connection may keep between messages: a part of what others have left.
+    pub fn standing_allowance(&self) -> usize {
         let state = self.account.budget.state.lock();
-        state.waiters.is_empty() && state.credit <= state.general / 8
+        let left = (state.general / 5).saturating_sub(state.credit - self.bytes);
+        if state.waiters.is_empty() { left / 8 } else { 0 }
     }
 }
 

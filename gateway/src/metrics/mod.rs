@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts};
 pub use scrape::scrape;
 use tidegate_scheduler::{Dispatch, Outcome};
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub use upstream::fuzz;
 
 use crate::dispatch::Transport;

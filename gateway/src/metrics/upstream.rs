@@ -120,7 +120,7 @@ impl Merged {
     }
 }
 
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub fn fuzz(page: &str) {
     let mut merged = Merged::default();
     merged.add(page, "p", "b");

@@ -106,3 +106,27 @@ async fn the_trace_says_why_a_request_waited_and_affinity_is_followed() {
         lines.iter().any(|line| line["pool"] == "away" && line["waited_for"] == "preferred_pool")
     );
 }
+
+#[tokio::test]
+async fn what_remains_of_a_deadline_is_passed_on_after_a_hold() {
+    let mut servers = [Emulator::start(Options::new(Profile::Instant, 1)).unwrap()];
+    let gateway = Gateway::start(program(), &[("p", &servers)], "").await.unwrap();
+    servers[0].set_fault(Some(Fault::Crashed)).unwrap();
+    let (mut grpc, mut request) =
+        (connect_grpc(gateway.grpc).await.unwrap(), tonic::Request::new(echo_request(0, 1)));
+    request.set_timeout(Duration::from_secs(300));
+    let restart = async {
+        eventually("the request to wait", async || {
+            Ok(gateway.metric("tidegate_queue_length").await? == 1.0)
+        })
+        .await
+        .unwrap();
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        servers[0].set_fault(None).unwrap();
+    };
+    let (reply, ()) = tokio::join!(grpc.model_infer(request), restart);
+    let passed_on = tidegate_protos::grpc::parse_timeout(
+        reply.unwrap().metadata().get("emulator-received-timeout").unwrap().as_bytes(),
+    );
+    assert!((200_000..=299_801).contains(&passed_on.unwrap().as_millis()), "{passed_on:?}");
+}
