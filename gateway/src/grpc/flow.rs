@@ -132,7 +132,7 @@ impl Flow {
         let steady = window_for(STEADY_GROWTH * state.previous_epoch);
         let steady = if steady > 0 { steady.min(state.credit.standing_allowance()) } else { 0 };
         let wanted = window_for(GROWTH * state.epoch.1).max(held).min(remaining).max(steady);
-        if wanted < held - held / 4 {
+        if wanted < held {
             state.credit.shrink((held - wanted).min(unrenewed));
         } else if wanted > held + held / 2 {
             state.credit.try_grow(wanted - held);
