@@ -14,13 +14,16 @@ from harness.web import answers
 
 ANY_PORTS = {service: f"{HOST}:0" for service in ("http", "grpc", "metrics")}
 LISTENING = re.compile(r"^listening endpoint=(\S+) http=(\S+) grpc=(\S+) metrics=(\S+)\n", re.M)
+LISTENING_ADMIN = re.compile(r"^listening admin=(\S+)\n", re.M)
+ADMIN_TOKEN_VARIABLE = "TIDEGATE_ADMIN_TOKEN"
 
 
 class Gateway(Process):
     """Runs from `flags` alone, or from a `config` given as a mapping or as the file's bytes.
 
-    Unless the configuration says otherwise it listens on free ports. `start` returns once it
-    listens, which is before it is ready.
+    Unless the configuration says otherwise it listens on free ports, the admin port included.
+    `start` returns once it listens, which is before it is ready. It has an admin token only if
+    `env` gives one.
     """
 
     def __init__(
@@ -28,13 +31,17 @@ class Gateway(Process):
         folder: Path,
         config: Mapping[str, Any] | bytes | None = None,
         flags: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
     ) -> None:
         self.config_file = folder.resolve() / "tidegate.toml"
         if config is None:
             source = [word for name, port in ANY_PORTS.items() for word in (f"--{name}", port)]
         else:
             source = ["--config", str(self.config_file)]
-        super().__init__(folder, [binary("tidegate"), "serve", *source, *flags])
+        if not _names_admin_port(config, flags):
+            source += ["--admin", f"{HOST}:0"]
+        command: list[str | Path] = [binary("tidegate"), "serve", *source, *flags]
+        super().__init__(folder, command, {ADMIN_TOKEN_VARIABLE: None, **(env or {})})
         if config is not None:
             self.configure(config)
 
@@ -45,7 +52,12 @@ class Gateway(Process):
         partial.replace(self.config_file)
 
     def _await_start(self) -> None:
-        self.wait_for(lambda: self.endpoints, "the gateway to listen")
+        # The admin port's line comes after those of all endpoints.
+        self.wait_for(lambda: LISTENING_ADMIN.search(self.output()), "the gateway to listen")
+
+    @property
+    def admin_address(self) -> str:
+        return str(LISTENING_ADMIN.findall(self.output())[0])
 
     @property
     def endpoints(self) -> dict[str, Address]:
@@ -73,6 +85,11 @@ class Gateway(Process):
         return self.metric("tidegate_backend_up", backend=backend.grpc) == 1
 
 
+def _names_admin_port(config: Mapping[str, Any] | bytes | None, flags: Sequence[str]) -> bool:
+    in_file = isinstance(config, Mapping) and "listen" in config.get("admin", {})
+    return in_file or any(flag.partition("=")[0] == "--admin" for flag in flags)
+
+
 def one_pool(*backends: Address, **settings: object) -> dict[str, Any]:
     """A configuration with these backends in the pool `main`. `settings` go into that pool."""
     return {"pools": {"main": {"backends": [backend.grpc for backend in backends], **settings}}}
@@ -95,4 +112,5 @@ def _value(value: object) -> str:
         return "{ " + ", ".join(_pair(*entry) for entry in value.items()) + " }"
     if isinstance(value, list):
         return "[" + ", ".join(_value(item) for item in value) + "]"
-    return json.dumps(value)
+    # TOML has no surrogate escapes.
+    return json.dumps(str(value) if isinstance(value, Path) else value, ensure_ascii=False)

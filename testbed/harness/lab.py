@@ -47,8 +47,9 @@ class Lab(ExitStack[None]):
         config: Mapping[str, Any] | bytes | None = None,
         flags: Sequence[str] = (),
         ready: bool = True,
+        env: Mapping[str, str] | None = None,
     ) -> Gateway:
-        gateway = self.enter_context(Gateway(self.path("gateway"), config, flags))
+        gateway = self.enter_context(Gateway(self.path("gateway"), config, flags, env))
         self.gateways.append(gateway)
         if ready:
             gateway.await_ready()

@@ -14,15 +14,22 @@ T = TypeVar("T")
 
 
 class Process:
-    """Starts on `with` or `start()`. Leaving the block ends the process and all its children."""
+    """Starts on `with` or `start()`. Leaving the block ends the process and all its children.
+
+    `env` adds to this process's environment. A value of `None` takes a variable out.
+    """
 
     def __init__(
-        self, folder: Path, command: Sequence[str | Path], env: Mapping[str, str] | None = None
+        self,
+        folder: Path,
+        command: Sequence[str | Path],
+        env: Mapping[str, str | None] | None = None,
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self._command = command
-        self._env = {**os.environ, **(env or {})}
+        merged = {**os.environ, **(env or {})}
+        self._env = {name: value for name, value in merged.items() if value is not None}
         self._child: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
