@@ -8,16 +8,37 @@ from harness.client import TRANSPORTS
 from harness.components import MissingComponentError
 from harness.gateway import Gateway
 from harness.lab import Lab
+from harness.pki import Authority
 from harness.rpc import Rpc
 from harness.triton import Triton
 from harness.waiting import wait_until
 from harness.web import fetch
+from harness.witness import FORWARD_HEADERS, witness_model
 
 
 @pytest.fixture
 def lab(tmp_path):
     with Lab(tmp_path) as lab:
         yield lab
+
+
+@pytest.fixture(scope="module")
+def module_lab(tmp_path_factory):
+    """For what the tests of one file share."""
+    with Lab(tmp_path_factory.mktemp("module")) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("authority"), "/DC=org/DC=example/CN=Example CA")
+
+
+@pytest.fixture(scope="session")
+def witness(tmp_path_factory):
+    """A server whose model `witness` tells what reached it."""
+    with Lab(tmp_path_factory.mktemp("witness")) as lab:
+        yield lab.triton(witness_model(), flags=FORWARD_HEADERS)
 
 
 @pytest.fixture(params=TRANSPORTS)
@@ -90,7 +111,8 @@ def pytest_runtest_makereport(item, call):
         report.outcome = "skipped"
         report.longrepr = (str(item.path), item.location[1] + 1, str(call.excinfo.value))
         return report
-    gateways = list(item.funcargs["lab"].gateways) if "lab" in item.funcargs else []
+    labs = [item.funcargs[name] for name in ("lab", "module_lab") if name in item.funcargs]
+    gateways = [gateway for lab in labs for gateway in lab.gateways]
     if "site" in item.funcargs:
         gateways.append(item.funcargs["site"].gateway)
     for gateway in gateways:

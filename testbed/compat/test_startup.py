@@ -28,6 +28,8 @@ def config_lines(backend, http=f"{HOST}:0"):
 def run(folder, command, lines):
     (folder / "site.toml").write_text("\n".join(lines))
     arguments = [binary("tidegate"), command, "--config", "site.toml"]
+    if command == "serve":
+        arguments += ["--admin", f"{HOST}:0"]
     return subprocess.run(arguments, cwd=folder, capture_output=True, text=True, timeout=60)
 
 

@@ -1,15 +1,18 @@
 """One way to run an inference, over any of the three transports."""
 
-import http.client
 import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+import grpc
+
 from harness import messages
 from harness.address import Address
+from harness.credentials import NOBODY, Credentials
 from harness.messages import Inputs, Parameter
 from harness.rpc import Rpc, Stream
 from harness.waiting import PATIENCE
+from harness.web import connection_to
 
 Transport = Literal["grpc", "http", "stream"]
 TRANSPORTS: tuple[Transport, ...] = ("grpc", "http", "stream")
@@ -18,6 +21,8 @@ TRANSPORTS: tuple[Transport, ...] = ("grpc", "http", "stream")
 IN_BAND = "IN_BAND"
 CODES = {
     400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
     404: "NOT_FOUND",
     500: "INTERNAL",
     501: "UNIMPLEMENTED",
@@ -38,12 +43,19 @@ class Answer:
 class Client:
     """Sends one request at a time on one connection. It never retries."""
 
-    def __init__(self, address: Address, transport: Transport, timeout: float = PATIENCE) -> None:
+    def __init__(
+        self,
+        address: Address,
+        transport: Transport,
+        timeout: float = PATIENCE,
+        credentials: Credentials = NOBODY,
+    ) -> None:
         self.transport = transport
         self._timeout = timeout
+        self._headers = credentials.headers
         # Neither connects before it is used.
-        self._rpc = Rpc(address.grpc)
-        self._http = http.client.HTTPConnection(address.http, timeout=timeout)
+        self._rpc = Rpc(address.grpc, credentials)
+        self._http = connection_to(address.http, credentials, timeout)
         self._stream = Stream(self._rpc, STREAM_LIFETIME) if transport == "stream" else None
         if transport == "http":
             # A connection that the server closed is then an error, not a silent reconnection.
@@ -75,13 +87,16 @@ class Client:
                 _answer(result.reply) if result.code == "OK" else Answer(result.code, result.text)
             )
         self._stream.send(request)
-        message = self._stream.receive()
+        try:
+            message = self._stream.receive()
+        except grpc.RpcError as error:
+            return Answer(error.code().name, error.details())
         if message.error_message:
             return Answer(IN_BAND, message.error_message, message.infer_response.id)
         return _answer(message.infer_response)
 
     def _post(self, path: str, body: bytes) -> Answer:
-        self._http.request("POST", path, body)
+        self._http.request("POST", path, body, self._headers)
         response = self._http.getresponse()
         reply = json.loads(response.read())
         if response.status != 200:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness import metrics
+from harness import files, metrics
 from harness.address import HOST, Address
 from harness.components import binary
 from harness.process import Process
@@ -46,10 +46,7 @@ class Gateway(Process):
             self.configure(config)
 
     def configure(self, config: Mapping[str, Any] | bytes) -> None:
-        """Replaces the file in one step, so that the gateway never reads half of it."""
-        partial = self.config_file.with_suffix(".new")
-        partial.write_bytes(config if isinstance(config, bytes) else to_toml(config).encode())
-        partial.replace(self.config_file)
+        files.replace(self.config_file, config if isinstance(config, bytes) else to_toml(config))
 
     def _await_start(self) -> None:
         # The admin port's line comes after those of all endpoints.
@@ -57,11 +54,15 @@ class Gateway(Process):
 
     @property
     def admin_address(self) -> str:
-        return str(LISTENING_ADMIN.findall(self.output())[0])
+        return str(LISTENING_ADMIN.findall(self._announced())[0])
 
     @property
     def endpoints(self) -> dict[str, Address]:
-        return {name: Address(*ports) for name, *ports in LISTENING.findall(self.output())}
+        return {name: Address(*ports) for name, *ports in LISTENING.findall(self._announced())}
+
+    def _announced(self) -> str:
+        """Its output, with a port on all interfaces given as on loopback."""
+        return self.output().replace("=0.0.0.0:", f"={HOST}:")
 
     @property
     def address(self) -> Address:

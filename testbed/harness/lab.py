@@ -4,14 +4,17 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from harness.address import Address
 from harness.client import Client, Transport
+from harness.credentials import NOBODY, Credentials
 from harness.gate import Gate
 from harness.gateway import Gateway, one_pool
 from harness.models import Model
+from harness.relay import Relay
 from harness.rpc import Rpc
 from harness.triton import Triton
 from harness.waiting import PATIENCE
@@ -62,11 +65,22 @@ class Lab(ExitStack[None]):
     def gate(self) -> Gate:
         return self.enter_context(Gate(self.path("gate")))
 
-    def rpc(self, address: Address) -> Rpc:
-        return self.enter_context(Rpc(address.grpc))
+    def rpc(self, address: Address, credentials: Credentials = NOBODY) -> Rpc:
+        return self.enter_context(Rpc(address.grpc, credentials))
 
-    def client(self, address: Address, transport: Transport, timeout: float = PATIENCE) -> Client:
-        return self.enter_context(Client(address, transport, timeout))
+    def client(
+        self,
+        address: Address,
+        transport: Transport,
+        timeout: float = PATIENCE,
+        credentials: Credentials = NOBODY,
+    ) -> Client:
+        return self.enter_context(Client(address, transport, timeout, credentials))
+
+    def relay(self, address: Address, source: str, preamble: bytes = b"") -> Address:
+        """Ports whose callers reach `address` from `source`, and begin with `preamble`."""
+        relays = [Relay(port, source, preamble) for port in astuple(address)]
+        return Address(*(self.enter_context(relay).address for relay in relays))
 
     def background(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         return self._threads.submit(call, *args, **kwargs)

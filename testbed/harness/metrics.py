@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from harness.credentials import NOBODY, Credentials
 from harness.web import fetch
 
 SAMPLE = re.compile(r"(\w+)(?:\{(.*)\})? (\S+)(?: \d+)?")
@@ -16,9 +17,10 @@ class Sample:
     value: float
 
 
-def scrape(address: str) -> list[Sample]:
+def scrape(address: str, credentials: Credentials = NOBODY) -> list[Sample]:
     samples = []
-    for line in fetch(address, "GET", "/metrics").body.decode().splitlines():
+    page = fetch(address, "GET", "/metrics", credentials=credentials)
+    for line in page.body.decode().split("\n"):
         if not line or line.startswith("#"):
             continue
         match = SAMPLE.fullmatch(line)

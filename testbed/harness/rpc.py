@@ -8,6 +8,7 @@ from typing import Any, Self
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from harness.credentials import NOBODY, Credentials
 from harness.waiting import PATIENCE
 
 OPTIONS = [
@@ -35,8 +36,12 @@ def outcome(call: Any) -> Outcome:
 class Rpc:
     """One connection."""
 
-    def __init__(self, address: str) -> None:
-        self.channel = grpc.insecure_channel(address, OPTIONS)
+    def __init__(self, address: str, credentials: Credentials = NOBODY) -> None:
+        self.headers = tuple(credentials.headers.items())
+        if credentials.ca is None:
+            self.channel = grpc.insecure_channel(address, OPTIONS)
+        else:
+            self.channel = grpc.secure_channel(address, credentials.for_grpc(), OPTIONS)
         self.stub = service_pb2_grpc.GRPCInferenceServiceStub(self.channel)
 
     def __enter__(self) -> Self:
@@ -47,10 +52,11 @@ class Rpc:
 
     def call(self, method: str, **fields: object) -> Outcome:
         request = getattr(service_pb2, f"{method}Request")(**fields)
-        return outcome(getattr(self.stub, method).future(request, timeout=PATIENCE))
+        call = getattr(self.stub, method)
+        return outcome(call.future(request, timeout=PATIENCE, metadata=self.headers))
 
     def submit(self, request: Any, timeout: float = PATIENCE) -> Any:
-        return self.stub.ModelInfer.future(request, timeout=timeout)
+        return self.stub.ModelInfer.future(request, timeout=timeout, metadata=self.headers)
 
     def infer(self, request: Any, timeout: float = PATIENCE) -> Outcome:
         return outcome(self.submit(request, timeout))
@@ -71,7 +77,8 @@ class Stream:
     ) -> None:
         self._outgoing: queue.SimpleQueue[Any] = queue.SimpleQueue()
         requests = iter(self._outgoing.get, None)
-        self._call = rpc.stub.ModelStreamInfer(requests, timeout=timeout, metadata=headers)
+        metadata = (*rpc.headers, *headers)
+        self._call = rpc.stub.ModelStreamInfer(requests, timeout=timeout, metadata=metadata)
         # Frees the thread in which grpc waits for the next request.
         self._call.add_done_callback(lambda _: self._outgoing.put(None))
 

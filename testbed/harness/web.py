@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from harness.credentials import NOBODY, Credentials
 from harness.waiting import PATIENCE
 
 
@@ -19,17 +20,27 @@ class Reply:
         return json.loads(self.body)
 
 
+def connection_to(
+    address: str, credentials: Credentials = NOBODY, timeout: float = PATIENCE
+) -> http.client.HTTPConnection:
+    """It connects when first used. The credentials' headers are for the caller to send."""
+    if credentials.ca is None:
+        return http.client.HTTPConnection(address, timeout=timeout)
+    return http.client.HTTPSConnection(address, timeout=timeout, context=credentials.for_http())
+
+
 def fetch(
     address: str,
     method: str,
     path: str,
     body: bytes | Iterable[bytes] | None = None,
     headers: Mapping[str, str] | None = None,
+    credentials: Credentials = NOBODY,
 ) -> Reply:
     """A body that is an iterator goes out in chunks."""
-    connection = http.client.HTTPConnection(address, timeout=PATIENCE)
+    connection = connection_to(address, credentials)
     try:
-        connection.request(method, path, body, dict(headers or {}))
+        connection.request(method, path, body, {**credentials.headers, **(headers or {})})
         reply = connection.getresponse()
         received = {name.lower(): value for name, value in reply.getheaders()}
         return Reply(reply.status, received, reply.read())

@@ -1,0 +1,76 @@
+"""A gateway's admin port, through its API and through the `tidegate` command."""
+
+import csv
+import io
+import json
+import os
+import subprocess
+from typing import Any
+from urllib.parse import quote
+
+from harness import metrics
+from harness.components import binary
+from harness.credentials import Credentials
+from harness.gateway import ADMIN_TOKEN_VARIABLE, Gateway
+from harness.waiting import PATIENCE
+from harness.web import Reply, fetch
+
+ADMIN_TOKEN = "admin-7c1f0b9e5d2a4c68b3e1f07a9d5c2e84"
+WITH_ADMIN_TOKEN = {ADMIN_TOKEN_VARIABLE: ADMIN_TOKEN}
+OPERATOR = Credentials(ADMIN_TOKEN)
+
+
+class Admin:
+    """It follows the gateway to its new port after a restart."""
+
+    def __init__(self, gateway: Gateway, credentials: Credentials = OPERATOR) -> None:
+        self._gateway, self._credentials = gateway, credentials
+
+    def request(self, method: str, path: str, body: object = None, **headers: str) -> Reply:
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        return fetch(self._gateway.admin_address, method, path, data, headers, self._credentials)
+
+    def run(self, *words: str) -> subprocess.CompletedProcess[str]:
+        """Runs `tidegate WORDS` against this gateway."""
+        token, ca = self._credentials.token, self._credentials.ca
+        url = f"{'https' if ca else 'http'}://{self._gateway.admin_address}"
+        env = {name: value for name, value in os.environ.items() if name != ADMIN_TOKEN_VARIABLE}
+        return subprocess.run(
+            [binary("tidegate"), *words, "--admin", url, *(["--ca", str(ca)] if ca else [])],
+            env=env | ({ADMIN_TOKEN_VARIABLE: token} if token else {}),
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+        )
+
+    def output(self, *words: str) -> str:
+        """Like `run`, for a command that must succeed."""
+        result = self.run(*words)
+        if result.returncode != 0:
+            raise RuntimeError(f"tidegate {' '.join(words)} failed: {result.stderr}")
+        return result.stdout
+
+    def status(self) -> Any:
+        return self._must("GET", "/v1/status").json()
+
+    def tenants(self) -> dict[str, Any]:
+        return {entry["name"]: entry for entry in self._must("GET", "/v1/tenants").json()}
+
+    def backend_states(self) -> dict[str, str]:
+        return {entry["name"]: entry["state"] for entry in self.status()["backends"]}
+
+    def change(self, tenant: str, **keys: object) -> None:
+        self._must("PATCH", f"/v1/tenants/{quote(tenant, safe='')}", keys)
+
+    def usage(self) -> list[dict[str, str]]:
+        text = self._must("GET", "/v1/usage.csv").body.decode()
+        return list(csv.DictReader(io.StringIO(text, newline=""), strict=True))
+
+    def metric(self, name: str, **labels: str) -> float:
+        return metrics.total(self._gateway.admin_address, name, **labels)
+
+    def _must(self, method: str, path: str, body: object = None) -> Reply:
+        reply = self.request(method, path, body)
+        if reply.status // 100 != 2:
+            raise RuntimeError(f"{method} {path} gave {reply.status}: {reply.body.decode()}")
+        return reply

@@ -1,0 +1,65 @@
+"""A TCP relay. It gives gRPC, whose client cannot choose one, a source address."""
+
+import contextlib
+import ipaddress
+import socket
+import struct
+import threading
+from typing import Self
+
+from harness.address import HOST, split
+
+
+class Relay:
+    """Connects on to `target` from the loopback address `source`, and sends `preamble` first."""
+
+    def __init__(self, target: str, source: str, preamble: bytes = b"") -> None:
+        self._target, self._source, self._preamble = split(target), source, preamble
+        self._listener = socket.create_server((HOST, 0))
+        self._sockets = [self._listener]
+        self.address = f"{HOST}:{self._listener.getsockname()[1]}"
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for each in self._sockets:
+            _shut(each)
+            each.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                self._sockets.append(near)
+                far = socket.create_connection(self._target, source_address=(self._source, 0))
+                self._sockets.append(far)
+                far.sendall(self._preamble)
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=_copy, args=ends, daemon=True).start()
+
+
+def _copy(source: socket.socket, sink: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while data := source.recv(65536):
+            sink.sendall(data)
+    _shut(sink, socket.SHUT_WR)
+
+
+def _shut(connection: socket.socket, how: int = socket.SHUT_RDWR) -> None:
+    with contextlib.suppress(OSError):
+        connection.shutdown(how)
+
+
+def proxy_header(version: int, caller: str) -> bytes:
+    """What a load balancer says first about a connection from `caller`."""
+    source = ipaddress.ip_address(caller)
+    target = ipaddress.ip_address(HOST if source.version == 4 else "::1")
+    if version == 1:
+        return f"PROXY TCP{source.version} {source} {target} 40000 8001\r\n".encode()
+    # Cloud balancers add fields of their own after the addresses; type 4 is padding.
+    body = source.packed + target.packed + struct.pack("!HH", 40000, 8001) + b"\x04\x00\x01\x00"
+    family = 0x11 if source.version == 4 else 0x21
+    return b"\r\n\r\n\0\r\nQUIT\n" + struct.pack("!BBH", 0x21, family, len(body)) + body
