@@ -1,16 +1,17 @@
-use std::{net::SocketAddr, sync::Arc};
+use std::sync::{Arc, atomic::AtomicU64};
 
 use arc_swap::ArcSwap;
-use tidegate_protos::Status;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    catalog::{Catalog, Fleet, View},
-    config::{Config, Endpoint},
+    admin::Admin,
+    catalog::{Catalog, Fleet},
+    config::Config,
     control::statistics::Totals,
     dispatch::{Dispatcher, Tracer},
-    memory::{Account, Budget},
+    memory::Budget,
     metrics::Metrics,
+    tenants::{Ledger, Roster, Seats},
 };
 
 /// What all connections share.
@@ -20,6 +21,12 @@ pub struct Gateway {
     pub fleet: Fleet,
     pub dispatcher: Arc<Dispatcher>,
     pub budget: Arc<Budget>,
+    pub roster: Roster,
+    /// Rises whenever a caller might have become somebody else.
+    pub identity_epoch: AtomicU64,
+    pub seats: Arc<Seats>,
+    pub usage: Ledger,
+    pub admin: Admin,
     pub statistics: Totals,
     pub metrics: Metrics,
     pub tracer: Tracer,
@@ -29,11 +36,17 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub fn new(config: Arc<Config>, workers: usize) -> Arc<Gateway> {
+    pub fn new(config: Arc<Config>, workers: usize, admin: Admin) -> Arc<Gateway> {
+        let dispatcher = Arc::new(Dispatcher::new(config.scheduling));
         Arc::new(Gateway {
             catalog: ArcSwap::default(),
             fleet: Fleet::default(),
-            dispatcher: Arc::new(Dispatcher::new(config.scheduling)),
+            roster: Roster::new(dispatcher.clone()),
+            dispatcher,
+            identity_epoch: AtomicU64::new(0),
+            seats: Arc::default(),
+            usage: Ledger::default(),
+            admin,
             budget: Budget::new(&config.limits),
             statistics: Totals::default(),
             metrics: Metrics::default(),
@@ -42,30 +55,5 @@ impl Gateway {
             draining: CancellationToken::new(),
             config: ArcSwap::new(config),
         })
-    }
-}
-
-/// One client connection.
-pub struct Client {
-    pub gateway: Arc<Gateway>,
-    /// Follows reloads.
-    pub endpoint: Arc<ArcSwap<Endpoint>>,
-    pub address: SocketAddr,
-    pub account: Arc<Account>,
-    /// Set if the connection was accepted only to be told this.
-    pub refusal: Option<Status>,
-}
-
-impl Client {
-    /// The models that this client can reach.
-    pub fn view(&self) -> View {
-        View {
-            catalog: self.gateway.catalog.load_full(),
-            pools: self.endpoint.load().affinity.allowed,
-        }
-    }
-
-    pub fn is_ready(&self) -> bool {
-        !self.gateway.draining.is_cancelled() && self.view().versions().next().is_some()
     }
 }

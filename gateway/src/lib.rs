@@ -1,21 +1,25 @@
 //! The `tidegate` program. Its interface is its command line; this library only lets the
 //! workspace's demo and tests run it in their own process.
 //!
-//! A request passes `serve` (accept), `grpc` or `rest` (read and scan), `dispatch` (queue, send,
+//! A request passes `serve` (accept), `client` (identify), `grpc` or `rest` (read and scan), `dispatch` (queue, send,
 //! retry, account), and returns through the module that read it.
 
+mod admin;
 mod backend;
 mod catalog;
 mod cli;
+mod client;
 mod config;
 mod control;
 mod dispatch;
 mod gateway;
 mod grpc;
+mod identity;
 mod memory;
 mod metrics;
 mod rest;
 mod serve;
+mod tenants;
 
 #[doc(hidden)]
 pub use cli::main;

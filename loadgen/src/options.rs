@@ -70,6 +70,9 @@ pub struct RunOptions {
     /// Also write the result to this file
     #[arg(long, value_name = "FILE")]
     pub json: Option<PathBuf>,
+    /// Give each request an id: this text and a number
+    #[arg(long, value_name = "TEXT")]
+    pub id_prefix: Option<String>,
     /// Show no progress bar
     #[arg(long)]
     pub no_progress: bool,

@@ -8,6 +8,8 @@ mod rope;
 pub mod scan;
 mod status;
 pub mod tensor;
+pub mod text;
+pub mod tls;
 
 use std::sync::LazyLock;
 

@@ -12,10 +12,12 @@ impl Code {
     pub const INVALID_ARGUMENT: Code = Code(3);
     pub const DEADLINE_EXCEEDED: Code = Code(4);
     pub const NOT_FOUND: Code = Code(5);
+    pub const PERMISSION_DENIED: Code = Code(7);
     pub const RESOURCE_EXHAUSTED: Code = Code(8);
     pub const UNIMPLEMENTED: Code = Code(12);
     pub const INTERNAL: Code = Code(13);
     pub const UNAVAILABLE: Code = Code(14);
+    pub const UNAUTHENTICATED: Code = Code(16);
 
     pub fn name(self) -> &'static str {
         const NAMES: &str = "OK CANCELLED UNKNOWN INVALID_ARGUMENT DEADLINE_EXCEEDED NOT_FOUND \
@@ -29,6 +31,8 @@ impl Code {
         match self {
             Code::OK => StatusCode::OK,
             Code::NOT_FOUND => StatusCode::NOT_FOUND,
+            Code::UNAUTHENTICATED => StatusCode::UNAUTHORIZED,
+            Code::PERMISSION_DENIED => StatusCode::FORBIDDEN,
             Code::INTERNAL => StatusCode::INTERNAL_SERVER_ERROR,
             Code::UNIMPLEMENTED => StatusCode::NOT_IMPLEMENTED,
             Code::UNAVAILABLE => StatusCode::SERVICE_UNAVAILABLE,
@@ -40,6 +44,8 @@ impl Code {
     pub fn from_http(status: StatusCode) -> Code {
         match status.as_u16() {
             200..=299 => Code::OK,
+            401 => Code::UNAUTHENTICATED,
+            403 => Code::PERMISSION_DENIED,
             404 => Code::NOT_FOUND,
             501 => Code::UNIMPLEMENTED,
             502 | 503 => Code::UNAVAILABLE,

@@ -27,3 +27,23 @@ impl Average {
         self.get().unwrap_or(default)
     }
 }
+
+/// An amount per second, over about the last second.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rate {
+    value: f64,
+    updated: Time,
+}
+
+impl Rate {
+    pub fn add(&mut self, now: Time, amount: f64) {
+        *self = Rate { value: (self.at(now) + amount).max(0.0), updated: now };
+    }
+
+    pub fn at(&self, now: Time) -> f64 {
+        match self.updated == now {
+            true => self.value,
+            false => self.value * self.updated.since(now).exp(),
+        }
+    }
+}

@@ -5,11 +5,13 @@
 
 mod average;
 mod lane;
+mod meter;
 mod model;
 mod placement;
 mod queue;
 mod scheduler;
 mod speed;
+mod tenant;
 mod time;
 mod types;
 mod window;

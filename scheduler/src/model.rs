@@ -3,7 +3,7 @@ use slotmap::SecondaryMap;
 use crate::{
     Pools, ServerId, Time,
     lane::Lane,
-    queue::{Class, Queue},
+    queue::{Class, Queue, VirtualTime},
     speed::Curve,
 };
 
@@ -19,6 +19,12 @@ pub struct Model {
     pub open: Vec<ServerId>,
     /// Size per second of all lanes together.
     pub rate: f64,
+    /// The same for the average instance.
+    instance_rate: f64,
+    /// What a request costs besides its size, in units of size.
+    overhead: f64,
+    /// Where it has lanes.
+    pub pools: Pools,
     pub queues: Vec<Queue>,
     /// The lanes' different batch limits, in order.
     batch_limits: Vec<u32>,
@@ -64,10 +70,12 @@ impl Model {
     }
 
     pub fn is_served_in(&self, pools: Pools) -> bool {
-        self.serving().any(|lane| pools.contains(lane.pool))
+        self.pools & pools != Pools::NONE
     }
 
-    pub fn update_batch_limits(&mut self) {
+    /// Call it after a lane has come, gone or moved.
+    pub fn review_lanes(&mut self) {
+        self.pools = Pools(self.serving().fold(0, |bits, lane| bits | 1 << lane.pool));
         self.batch_limits = self.serving().map(batch_limit).collect();
         self.batch_limits.sort_unstable();
         self.batch_limits.dedup();
@@ -96,6 +104,48 @@ impl Model {
         &mut self.queues[position]
     }
 
+    /// The queue for a new request. One that was empty starts level with those that it competes with.
+    pub fn queue_to_join(&mut self, class: Class) -> &mut Queue {
+        let rival = self.rival_clock(class);
+        let queue = self.queue_mut(class);
+        if let (0, Some(clock)) = (queue.len(), rival) {
+            queue.offset += clock - queue.clock();
+        }
+        queue
+    }
+
+    fn rival_clock(&self, class: Class) -> Option<VirtualTime> {
+        let rivals = self.queues.iter().filter(|other| {
+            other.class != class
+                && other.len() > 0
+                && self.is_served_in(other.class.affinity.allowed & class.affinity.allowed)
+        });
+        rivals.map(Queue::clock).min()
+    }
+
+    /// A queue that has run ahead in pools of its own must not be shut out of those it shares.
+    pub fn level_queues(&mut self) {
+        self.queues.retain(|queue| queue.len() > 0);
+        for index in 0..self.queues.len() {
+            if let Some(clock) = self.rival_clock(self.queues[index].class) {
+                self.queues[index].limit_lead(clock);
+            }
+        }
+    }
+
+    /// A request's time, in units of size.
+    pub fn cost_of(&self, size: f64) -> u32 {
+        (size + self.overhead) as u32
+    }
+
+    /// How fast a lane's instances are, beside the model's average.
+    pub fn relative_speed(&self, lane: &Lane) -> f64 {
+        match lane.rate > 0.0 && self.instance_rate > 0.0 {
+            true => (lane.rate / f64::from(lane.instances) / self.instance_rate).clamp(0.01, 100.0),
+            false => 1.0,
+        }
+    }
+
     pub fn waiting(&self) -> usize {
         self.queues.iter().map(Queue::len).sum()
     }
@@ -109,6 +159,10 @@ impl Model {
         };
         let best = available().filter(|lane| lane.measured).map(Lane::alone).reduce(least);
         self.rate = available().map(|lane| lane.rate).sum();
+        let instances =
+            available().filter(|lane| lane.measured).map(|lane| f64::from(lane.instances));
+        self.instance_rate = self.rate / instances.sum::<f64>().max(1.0);
+        self.overhead = available().find_map(Lane::overhead).unwrap_or(0.0);
         self.fastest = available().map(Lane::at_least).reduce(least).unwrap_or_default();
         if let Some(best) = best {
             self.lanes.iter_mut().for_each(|lane| lane.assume(best));

@@ -1,13 +1,14 @@
-//! Chooses the next request of a queue, and its lane. It changes nothing.
+//! Chooses the next request of a tenant's line, and its lane. It changes nothing.
 
 use slotmap::SlotMap;
 
 use crate::{
-    Policy, RequestId, ServerId, Time, Wait,
+    ModelId, Policy, Pools, RequestId, ServerId, TenantId, Time, Wait,
     lane::Lane,
     model::Model,
-    queue::{Entry, Queue},
+    queue::{Class, Entry, Line},
     scheduler::{Server, Tracked},
+    tenant::Tenant,
 };
 
 /// How far into the line a lane looks for a request that suits it.
@@ -41,8 +42,17 @@ pub enum Choice {
 pub struct Placement<'a> {
     pub now: Time,
     pub policy: Policy,
+    pub model_id: ModelId,
     pub model: &'a Model,
-    pub queue: &'a Queue,
+    pub class: Class,
+    pub line: &'a Line,
+    /// The size of all that would rather have an open lane than wait: at least the line's.
+    pub backlog: f64,
+    pub tenant_id: TenantId,
+    pub tenant: &'a Tenant,
+    /// The class's pools, or fewer for a tenant at its cap.
+    pub usable: Pools,
+    pub tenants: &'a SlotMap<TenantId, Tenant>,
     pub servers: &'a SlotMap<ServerId, Server>,
     pub requests: &'a SlotMap<RequestId, Tracked>,
 }
@@ -86,16 +96,19 @@ struct Survey {
     others: Offers,
     /// Ejected, or already tried by this request.
     doubtful: Offers,
+    /// An open lane is left to other tenants.
+    yields: bool,
 }
 
 impl Placement<'_> {
-    pub fn choose(&self) -> Choice {
-        if let Some(choice) = self.choose_in_long_line() {
+    /// `queued` is the size of all tenants' lines together.
+    pub fn choose(&self, queued: f64) -> Choice {
+        if let Some(choice) = self.choose_in_long_line(queued) {
             return choice;
         }
         let mut first_wait = None;
-        for (position, (since, entry)) in self.queue.line().take(LOOKAHEAD).enumerate() {
-            match self.choose_from(position, since, entry) {
+        for (position, entry) in self.line.entries().take(LOOKAHEAD).enumerate() {
+            match self.choose_from(position, entry) {
                 // Only what is particular to a request is a reason to look behind it.
                 wait @ Choice::Wait { .. } if !self.requests[entry.id].tried.is_empty() => {
                     first_wait.get_or_insert(wait);
@@ -114,9 +127,9 @@ impl Placement<'_> {
 
     /// Where the line lasts longer than an open lane takes, that lane may as well have the first
     /// request, and the full lanes need not be looked at.
-    fn choose_in_long_line(&self) -> Option<Choice> {
-        let (_, entry) = self.queue.line().next().filter(|_| self.model.rate > 0.0)?;
-        let line_lasts = (self.queue.size() - entry.size) / self.model.rate;
+    fn choose_in_long_line(&self, queued: f64) -> Option<Choice> {
+        let entry = self.line.entries().next().filter(|_| self.model.rate > 0.0)?;
+        let line_lasts = (queued.max(self.backlog) - entry.size) / self.model.rate;
         if self.model.open.len() > 1 + self.model.lanes.len() / 8
             || self.policy != Policy::EarliestFinish
         {
@@ -133,7 +146,42 @@ impl Placement<'_> {
             .then_some(Choice::Send { entry, lane, migrated: false, sample: false })
     }
 
-    fn choose_from(&self, position: usize, since: Time, entry: Entry) -> Choice {
+    /// The best lane for the line's only request, among those that are full of others' work.
+    pub fn choose_overdraft(&self) -> Option<usize> {
+        let entry = self.line.entries().next().filter(|_| self.policy == Policy::EarliestFinish)?;
+        let rows = self.requests[entry.id].request.rows;
+        let pools = self.usable & self.class.affinity.preferred;
+        let lanes = self.model.lanes.iter().enumerate().filter(|(_, lane)| {
+            lane.requests > self.tenant.running
+                && lane.takes(pools, rows)
+                && !lane.ejected
+                && lane.may_overdraw(self.now)
+                && !self.yields(lane)
+        });
+        let offers =
+            lanes.map(|(index, lane)| Offer { lane: index, cost: self.finish_on(lane, entry) });
+        let best = offers.min_by(|a, b| a.cost.total_cmp(&b.cost))?.lane;
+        let is_best = self
+            .survey(entry)
+            .preferred
+            .any
+            .is_some_and(|any| self.finish(best, entry) <= any.cost);
+        (is_best && self.meets_deadline(entry, best)).then_some(best)
+    }
+
+    /// Whether the lane's server is to be left to other tenants for now.
+    fn yields(&self, lane: &Lane) -> bool {
+        let server = &self.servers[lane.server];
+        if self.tenant.spec.opportunistic {
+            return !server.has_spare_capacity();
+        }
+        server.claim_against(self.model_id, lane).is_some_and(|claim| {
+            claim.tenant != self.tenant_id
+                && self.tenant.yields_to(&self.tenants[claim.tenant], self.now, lane.pool)
+        })
+    }
+
+    fn choose_from(&self, position: usize, entry: Entry) -> Choice {
         let survey = self.survey(entry);
         let wait = |why| Choice::Wait { why, until: None };
         let send = |lane, migrated| Choice::Send { entry, lane, migrated, sample: false };
@@ -149,16 +197,18 @@ impl Placement<'_> {
         }
         let (Some(open), Some(best)) = (offers.open, offers.any) else {
             return match survey.others.any {
-                Some(_) if !migrated => self.migrate(since, entry, &survey),
-                _ if self.queue.class.starts_sequence => wait(Wait::SequenceSlot),
+                Some(_) if !migrated => self.migrate(entry, &survey),
+                _ if survey.yields && self.tenant.spec.opportunistic => wait(Wait::SpareCapacity),
+                _ if survey.yields => wait(Wait::Share),
+                _ if self.class.starts_sequence => wait(Wait::SequenceSlot),
                 _ => wait(Wait::FullWindows),
             };
         };
-        if self.policy != Policy::EarliestFinish || self.queue.class.starts_sequence {
+        if self.policy != Policy::EarliestFinish || self.class.starts_sequence {
             return send(open.lane, migrated);
         }
         let idle = self.model.lanes[open.lane].has_idle_instance();
-        let alone = self.queue.len() == 1;
+        let alone = self.line.len() == 1;
         let has_nothing_to_lose = idle && alone && open.cost <= best.cost;
         if !has_nothing_to_lose && !self.meets_deadline(entry, best.lane) {
             return Choice::Late(entry);
@@ -174,7 +224,7 @@ impl Placement<'_> {
 
     /// The first request that would finish sooner on `slow` than by waiting its turn for `fast`.
     fn first_to_gain(&self, position: usize, slow: usize, fast: usize, rate: f64) -> Option<Entry> {
-        let (lane, affinity) = (&self.model.lanes[slow], self.queue.class.affinity);
+        let (lane, affinity) = (&self.model.lanes[slow], self.class.affinity);
         let gains = |entry: Entry, size_ahead: f64| {
             let tracked = &self.requests[entry.id];
             let turn_comes_in = size_ahead / rate.max(f64::MIN_POSITIVE);
@@ -183,19 +233,19 @@ impl Placement<'_> {
                 && !tracked.tried.contains(&lane.server)
                 && self.meets_deadline(entry, slow)
         };
-        let line = self.queue.line().map(|(_, entry)| entry);
+        let line = self.line.entries();
         let last = line.clone().next_back()?;
         let mut ahead = 0.0;
         let near = line.skip(position).take(LOOKAHEAD).find(|&entry| {
             ahead += entry.size;
             gains(entry, ahead - entry.size)
         });
-        near.or_else(|| gains(last, self.queue.size() - last.size).then_some(last))
+        near.or_else(|| gains(last, self.backlog - last.size).then_some(last))
     }
 
     /// Every preferred lane is full, and there are others.
-    fn migrate(&self, since: Time, entry: Entry, survey: &Survey) -> Choice {
-        let due = since + self.queue.class.affinity.migrate_after;
+    fn migrate(&self, entry: Entry, survey: &Survey) -> Choice {
+        let due = entry.since + self.class.affinity.migrate_after;
         let (Some(away), Some(home)) = (survey.others.open, survey.preferred.any) else {
             return Choice::Wait {
                 why: Wait::PreferredPool,
@@ -205,8 +255,7 @@ impl Placement<'_> {
         if due > self.now {
             return Choice::Wait { why: Wait::PreferredPool, until: Some(due) };
         }
-        let entry = match self.policy == Policy::EarliestFinish && !self.queue.class.starts_sequence
-        {
+        let entry = match self.policy == Policy::EarliestFinish && !self.class.starts_sequence {
             true => self.first_to_gain(0, away.lane, home.lane, survey.preferred.rate),
             false => Some(entry),
         };
@@ -218,7 +267,7 @@ impl Placement<'_> {
 
     /// Late requests get what nobody else can use, since the prediction may be wrong.
     fn choose_late(&self) -> Option<Choice> {
-        let entry = self.queue.newest_late()?;
+        let entry = self.line.newest_late()?;
         let survey = self.survey(entry);
         let (offer, migrated) = match (survey.preferred, survey.others) {
             (Offers { open: Some(offer), .. }, _) => (offer, false),
@@ -258,7 +307,7 @@ impl Placement<'_> {
 
     fn survey_of(&self, entry: Entry, lanes: impl Iterator<Item = usize>) -> Survey {
         let tracked = &self.requests[entry.id];
-        let class = self.queue.class;
+        let class = self.class;
         let rows = self.model.rows_to_fit(tracked.request.rows, class.affinity.allowed);
         let may_sample = self.policy == Policy::EarliestFinish
             && !class.starts_sequence
@@ -268,7 +317,7 @@ impl Placement<'_> {
         let mut survey = Survey::default();
         let mut has_home = false;
         for (index, lane) in lanes.map(|index| (index, &self.model.lanes[index])) {
-            if !lane.available || !class.affinity.allowed.contains(lane.pool) || !lane.fits(rows) {
+            if !lane.takes(self.usable, rows) {
                 continue;
             }
             let tried = tracked.tried.contains(&lane.server);
@@ -277,7 +326,9 @@ impl Placement<'_> {
             }
             let preferred = class.affinity.preferred.contains(lane.pool);
             let offer = Offer { lane: index, cost: self.cost(index, lane, entry) };
-            let open = lane.open && (!class.starts_sequence || lane.has_sequence_slot());
+            let yields = lane.open && self.yields(lane);
+            survey.yields |= yields;
+            let open = lane.open && !yields && (!class.starts_sequence || lane.has_sequence_slot());
             let idle = open && lane.requests == 0 && !tried;
             let peers = if preferred { &mut survey.preferred } else { &mut survey.others };
             if lane.ejected || tried {
@@ -305,12 +356,12 @@ impl Placement<'_> {
 
     /// The best open lane, outside the preferred pools, whose server has a GPU to spare.
     fn best_starving(&self, entry: Entry, rows: u32) -> Option<Offer> {
-        let (class, tried) = (self.queue.class, &self.requests[entry.id].tried);
+        let (class, tried) = (self.class, &self.requests[entry.id].tried);
         let lanes = self.model.lanes.iter().enumerate().filter(|(_, lane)| {
             lane.open
                 && !lane.ejected
-                && lane.fits(rows)
-                && class.affinity.allowed.contains(lane.pool)
+                && lane.takes(self.usable, rows)
+                && !self.yields(lane)
                 && !class.affinity.preferred.contains(lane.pool)
                 && (!class.starts_sequence || lane.has_sequence_slot())
                 && !tried.contains(&lane.server)
@@ -333,7 +384,7 @@ impl Placement<'_> {
         let count = self.model.lanes.len();
         let turn = || ((index + count - self.model.turn % count) % count) as f64;
         match self.policy {
-            _ if self.queue.class.starts_sequence => {
+            _ if self.class.starts_sequence => {
                 let slots = lane.state.spec.sequences.map_or(1, |spec| spec.slots.max(1));
                 f64::from(lane.state.sequences + 1) / f64::from(slots)
             }

@@ -5,6 +5,8 @@ use std::{ops::Add, time::Duration};
 pub struct Time(pub u64);
 
 impl Time {
+    pub const NEVER: Time = Time(i64::MAX as u64);
+
     /// `seconds` may be negative.
     pub fn plus(self, seconds: f64) -> Time {
         Time(self.0.saturating_add_signed((seconds * 1e9) as i64))

@@ -8,6 +8,7 @@ slotmap::new_key_type! {
     pub struct ServerId;
     /// One version of one model.
     pub struct ModelId;
+    pub struct TenantId;
     pub struct RequestId;
     /// One attempt of one request. It holds capacity on a server until it is finished.
     pub struct PermitId;
@@ -20,11 +21,18 @@ pub struct Settings {
     pub tries: u32,
     /// How long work that cannot be repeated waits for a silent server.
     pub hold: Duration,
+    /// Work there is neither counted toward caps nor held back by them.
+    pub exempt: Pools,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Settings { policy: Policy::EarliestFinish, tries: 4, hold: Duration::from_secs(60) }
+        Settings {
+            policy: Policy::EarliestFinish,
+            tries: 4,
+            hold: Duration::from_secs(60),
+            exempt: Pools::NONE,
+        }
     }
 }
 
@@ -37,16 +45,52 @@ pub enum Policy {
 }
 
 /// A set of pools, by index.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Pools(pub u64);
 
 impl Pools {
     pub const ALL: Pools = Pools(u64::MAX);
+    pub const NONE: Pools = Pools(0);
     pub const MAX_COUNT: usize = 64;
 
     pub fn contains(self, pool: u8) -> bool {
         self.0.checked_shr(pool.into()).is_some_and(|bits| bits & 1 == 1)
     }
+}
+
+impl std::ops::BitAnd for Pools {
+    type Output = Pools;
+
+    fn bitand(self, other: Pools) -> Pools {
+        Pools(self.0 & other.0)
+    }
+}
+
+/// Amounts are in GPUs: seconds of execution per second.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TenantSpec {
+    pub weight: f64,
+    pub guarantee: f64,
+    pub cap: Option<f64>,
+    /// Runs only on servers that others leave idle.
+    pub opportunistic: bool,
+}
+
+impl Default for TenantSpec {
+    fn default() -> Self {
+        TenantSpec { weight: 1.0, guarantee: 0.0, cap: None, opportunistic: false }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TenantStatus {
+    /// In use over about the last second.
+    pub gpus: f64,
+    pub running: u32,
+    pub waiting: usize,
+    /// Seconds that the requests at the front of its lines have waited, at most.
+    pub queue_delay: f64,
+    pub waiting_for: Option<Wait>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,7 +163,9 @@ pub struct Request {
     pub rows: u32,
     /// What time is proportional to: rows, or elements where shapes vary.
     pub size: f64,
-    /// Whose requests `priority` orders.
+    /// The default stands for a tenant without limits.
+    pub tenant: TenantId,
+    /// Shares its tenant's time equally with other callers. `priority` orders its own requests.
     pub caller: u64,
     /// Lower goes first.
     pub priority: u64,
@@ -137,6 +183,7 @@ impl Request {
             model,
             rows,
             size: rows.into(),
+            tenant: TenantId::default(),
             caller: 0,
             priority: u64::MAX,
             start_by: None,
@@ -237,12 +284,18 @@ pub enum Wait {
     PreviousStep,
     Retry,
     Quarantine,
+    Cap,
+    /// Other tenants had had less of theirs.
+    Share,
+    /// Its tenant is opportunistic.
+    SpareCapacity,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     /// No server in its pools holds the model any more.
     NoModel,
+    NoTenant,
     /// `start_by` has passed.
     QueueTimeout,
     /// `finish_by` has passed.

@@ -1,4 +1,4 @@
-//! Times the scheduler alone, with 200 servers that each hold 50 models.
+//! Times the scheduler alone, with servers that each hold every model.
 
 use std::{
     cmp::Reverse,
@@ -8,30 +8,44 @@ use std::{
 
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use tidegate_scheduler::{
-    Event, Execution, Health, LaneSpec, Outcome, Request, Scheduler, ServerSpec, Time,
+    Event, Execution, Health, LaneSpec, Outcome, Request, Scheduler, ServerSpec, TenantSpec, Time,
 };
 
-const SERVERS: usize = 200;
-const MODELS: usize = 50;
 const DECISIONS: u32 = 300_000;
 
+#[derive(Clone, Copy)]
+struct Size {
+    servers: usize,
+    models: usize,
+    tenants: usize,
+    waiting: usize,
+}
+
 pub fn run() {
+    println!("Simulated. A decision is one arrival, one finish and the dispatch that follows.");
     println!(
-        "Simulated: {SERVERS} servers, {MODELS} models. A decision is one arrival, one finish and the dispatch that follows."
+        "{:>8} {:>8} {:>8} {:>10} {:>18}",
+        "servers", "models", "tenants", "waiting", "us per decision"
     );
-    println!("{:>10} {:>18}", "waiting", "us per decision");
-    for waiting in [0, 1000, 10_000, 100_000, 1_000_000] {
-        let mut repeats = [0; 3].map(|_| measure(waiting).as_secs_f64() * 1e6);
+    let large = Size { servers: 200, models: 50, tenants: 1, waiting: 0 };
+    let sizes = [0, 1000, 10_000, 100_000, 1_000_000].map(|waiting| Size { waiting, ..large });
+    let shared = Size { tenants: 1000, waiting: 100_000, ..large };
+    for size in sizes.into_iter().chain([Size { servers: 20, models: 5, ..shared }, shared]) {
+        let mut repeats = [0; 3].map(|_| measure(size).as_secs_f64() * 1e6);
         repeats.sort_by(f64::total_cmp);
-        println!("{waiting:>10} {:>10.2} ({:.2} to {:.2})", repeats[1], repeats[0], repeats[2]);
+        let Size { servers, models, tenants, waiting } = size;
+        println!(
+            "{servers:>8} {models:>8} {tenants:>8} {waiting:>10} {:>10.2} ({:.2} to {:.2})",
+            repeats[1], repeats[0], repeats[2]
+        );
     }
 }
 
 /// With nothing `waiting`, every lane is open, which is the most that placement must compare.
-fn measure(waiting: usize) -> Duration {
+fn measure(size: Size) -> Duration {
     let (mut scheduler, mut random, mut now) =
         (Scheduler::default(), SmallRng::seed_from_u64(1), Time(0));
-    let models: Vec<_> = (0..MODELS).map(|_| scheduler.add_model()).collect();
+    let models: Vec<_> = (0..size.models).map(|_| scheduler.add_model()).collect();
     let spec = LaneSpec {
         max_batch: 64,
         instances: 1,
@@ -39,22 +53,26 @@ fn measure(waiting: usize) -> Duration {
         queue_limit: None,
         sequences: None,
     };
-    for _ in 0..SERVERS {
+    for _ in 0..size.servers {
         let server = scheduler.add_server(ServerSpec { pool: 0, gpus: 1, fixed_window: None });
         models.iter().for_each(|&model| scheduler.set_lane(now, server, model, Some(spec)));
         scheduler.handle_health(now, server, Health::Up);
     }
     // Serial lanes hold two requests each.
-    let outstanding = if waiting == 0 { 1000 } else { 2 * SERVERS * MODELS + waiting };
+    let outstanding =
+        if size.waiting == 0 { 1000 } else { 2 * size.servers * size.models + size.waiting };
+    let tenants: Vec<_> =
+        (0..size.tenants).map(|_| scheduler.add_tenant(now, TenantSpec::default())).collect();
     let (mut running, mut spent) = (BinaryHeap::new(), Duration::ZERO);
     let mut arriving: Vec<_> = models.iter().copied().cycle().take(outstanding).collect();
     let mut model_of = std::collections::HashMap::new();
     for round in 0..2 * DECISIONS {
         let requests: Vec<_> = arriving
             .drain(..)
-            .map(|model| Request {
-                caller: random.random_range(0..1000),
-                ..Request::new(model, random.random_range(1..32))
+            .map(|model| {
+                let caller = random.random_range(0..1000);
+                let tenant = tenants[caller as usize % tenants.len()];
+                Request { tenant, caller, ..Request::new(model, random.random_range(1..32)) }
             })
             .collect();
         let mut ids = Vec::with_capacity(requests.len());

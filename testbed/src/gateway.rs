@@ -44,7 +44,12 @@ impl Gateway {
 
         let mut command = Command::new(program);
         command.args(["tidegate", "serve", "--log-level=error", "--config"]).arg(&path);
-        command.args(["--http=127.0.0.1:0", "--grpc=127.0.0.1:0", "--metrics=127.0.0.1:0"]);
+        command.args([
+            "--http=127.0.0.1:0",
+            "--grpc=127.0.0.1:0",
+            "--metrics=127.0.0.1:0",
+            "--admin=127.0.0.1:0",
+        ]);
         let mut process = command.stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
         let mut lines = BufReader::new(process.stdout.take().context("no output")?).lines();
         let line = tokio::time::timeout(Duration::from_secs(60), lines.next_line())

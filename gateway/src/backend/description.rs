@@ -11,7 +11,7 @@ use tidegate_protos::inference::{
 use tidegate_scheduler::{Execution, LaneSpec, SequenceSpec};
 
 /// Ensembles may contain ensembles. A server that reports a cycle must not hang us.
-const MAX_NESTING: u32 = 4;
+pub const MAX_NESTING: u32 = 4;
 
 #[derive(Debug, Default)]
 pub struct Description {
@@ -56,6 +56,14 @@ impl Description {
 
     fn scheduling(&self) -> Option<&SchedulingChoice> {
         self.config.as_ref()?.scheduling_choice.as_ref()
+    }
+
+    /// Empty unless it is an ensemble.
+    pub fn steps(&self) -> &[Step] {
+        match self.scheduling() {
+            Some(SchedulingChoice::EnsembleScheduling(ensemble)) => &ensemble.step,
+            _ => &[],
+        }
     }
 
     pub fn is_decoupled(&self) -> bool {

@@ -6,13 +6,18 @@ use std::{
     time::{Duration, Instant},
 };
 
+use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, header, response::Parts};
 use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tidegate_protos::{Rope, grpc::CallError};
+use tidegate_protos::{
+    Rope,
+    grpc::CallError,
+    tls::{Alpn, Connector},
+};
 
 use super::connect;
 use crate::{config::HostPort, serve::worker_index};
@@ -28,6 +33,7 @@ type Idle = Arc<Mutex<Vec<(Sender, Instant)>>>;
 /// HTTP/1.1 connections to one port. There are at most as many as there were requests in flight.
 pub struct HttpPool {
     address: HostPort,
+    pub tls: ArcSwapOption<Connector>,
     host: HeaderValue,
     idle: Box<[Idle]>,
     /// A request has reached the port since the server last started.
@@ -42,10 +48,11 @@ pub struct HttpCall {
 }
 
 impl HttpPool {
-    pub fn new(address: HostPort, threads: usize) -> HttpPool {
+    pub fn new(address: HostPort, tls: Option<Arc<Connector>>, threads: usize) -> HttpPool {
         let host = HeaderValue::try_from(address.to_string()).expect("addresses are ASCII");
         HttpPool {
             address,
+            tls: tls.into(),
             host,
             idle: (0..threads).map(|_| Idle::default()).collect(),
             worked: false.into(),
@@ -66,7 +73,7 @@ impl HttpPool {
         *request.headers_mut() = headers;
         request.headers_mut().insert(header::HOST, self.host.clone());
 
-        let idle = &self.idle[worker_index().unwrap_or(self.idle.len() - 1)];
+        let idle = &self.idle[worker_index().unwrap_or(usize::MAX).min(self.idle.len() - 1)];
         loop {
             let reused = idle.lock().pop();
             let is_new = reused.is_none();
@@ -98,7 +105,7 @@ impl HttpPool {
     }
 
     async fn open(&self) -> Result<Sender, CallError> {
-        let io = TokioIo::new(connect(&self.address).await?);
+        let io = TokioIo::new(connect(&self.address, self.tls.load_full(), Alpn::Http1).await?);
         let handshake = http1::Builder::new().title_case_headers(true).handshake(io);
         let (sender, connection) =
             handshake.await.map_err(|error| CallError::Unsent(error.to_string()))?;
@@ -108,7 +115,10 @@ impl HttpPool {
 
     /// Whether a new connection is served. One that is merely accepted may be closed at once.
     pub async fn serves_new_connections(&self) -> bool {
-        HttpPool::new(self.address.clone(), 1).get("/v2/health/live", 4096).await.is_ok()
+        HttpPool::new(self.address.clone(), self.tls.load_full(), 1)
+            .get("/v2/health/live", 4096)
+            .await
+            .is_ok()
     }
 
     /// Closes connections that have been idle for long, or `all` idle ones.

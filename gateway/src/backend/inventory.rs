@@ -75,12 +75,12 @@ impl Inventory {
     }
 
     /// The model that an ensemble's step runs on this server.
-    pub fn part(&self, step: &Step) -> Option<&Description> {
+    pub fn part(&self, step: &Step) -> Option<(&ModelKey, &Description)> {
         let wanted = Version::new(step.model_version.to_string());
         let mut versions = self.ready.iter().filter(|((name, _), _)| *name == step.model_name);
         versions
             .rfind(|((_, version), _)| step.model_version < 0 || *version == wanted)
-            .map(|(_, found)| &**found)
+            .map(|(key, found)| (key, &**found))
     }
 
     pub fn gpus(&self) -> u32 {

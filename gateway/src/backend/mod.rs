@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use description::{Description, Signature};
+pub use description::{Description, MAX_NESTING, Signature};
 pub use http_pool::{HttpCall, HttpPool};
 pub use inventory::Inventory;
 pub use monitor::{Monitor, watch};
@@ -19,6 +19,7 @@ use tidegate_protos::{
     Rope,
     grpc::{CallError, Channel, Reply, frame},
     method,
+    tls::{Alpn, Connector, Stream},
 };
 use tidegate_scheduler::ServerId;
 use tokio::{net::TcpStream, sync::Mutex};
@@ -52,12 +53,18 @@ impl Backend {
             id,
             name: config.grpc.to_string(),
             channels: (0..=workers).map(|_| Mutex::default()).collect(),
-            http: HttpPool::new(config.http.clone(), workers + 1),
+            http: HttpPool::new(config.http.clone(), config.pool.http_tls.clone(), workers + 1),
             monitor: Monitor::default(),
             ledger: Ledger::default(),
             last_check: Mutex::default(),
             config: Arc::new(config).into(),
         })
+    }
+
+    /// Open connections stay as they are.
+    pub fn reconfigure(&self, config: BackendConfig) {
+        self.http.tls.store(config.pool.http_tls.clone());
+        self.config.store(Arc::new(config));
     }
 
     /// This thread's gRPC connection.
@@ -71,8 +78,9 @@ impl Backend {
     }
 
     async fn new_channel(&self) -> Result<Channel, CallError> {
-        let address = self.config.load().grpc.clone();
-        Channel::open(connect(&address).await?, address.authority()).await
+        let config = self.config.load_full();
+        let stream = connect(&config.grpc, config.pool.grpc_tls.clone(), Alpn::Http2).await?;
+        Channel::open(stream, config.grpc.authority()).await
     }
 
     /// Whether the server is gone, as opposed to one of its connections. Callers share a check
@@ -98,11 +106,20 @@ async fn ping(channel: &Channel) -> Result<Reply, CallError> {
         .await
 }
 
-async fn connect(address: &HostPort) -> Result<TcpStream, CallError> {
-    let connected =
-        tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address.to_string())).await;
-    let stream = connected.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
-    stream
-        .inspect(tune_socket)
+async fn connect(
+    address: &HostPort,
+    tls: Option<Arc<Connector>>,
+    alpn: Alpn,
+) -> Result<Stream, CallError> {
+    let connecting = async {
+        let stream = TcpStream::connect(address.to_string()).await.inspect(tune_socket)?;
+        match tls {
+            Some(tls) => tls.connect(stream, address.host(), alpn).await,
+            None => Ok(Stream::Left(stream)),
+        }
+    };
+    let connected = tokio::time::timeout(CONNECT_TIMEOUT, connecting).await;
+    connected
+        .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
         .map_err(|error| CallError::Unsent(format!("cannot connect to {address}: {error}")))
 }

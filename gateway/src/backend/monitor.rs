@@ -53,6 +53,10 @@ impl Monitor {
         self.state.lock().health == Some(Health::Up)
     }
 
+    pub fn health(&self) -> Option<Health> {
+        self.state.lock().health
+    }
+
     /// For how long it has not been up.
     pub fn lost_for(&self) -> Option<Duration> {
         self.state.lock().lost_at.map(|at| at.elapsed())
@@ -150,7 +154,10 @@ async fn probe(
 
 async fn record_health(gateway: &Gateway, backend: &Backend, health: Health, reason: &str) {
     // Failed requests also tell the scheduler, so it is told even when nothing has changed here.
-    gateway.dispatcher.with(|scheduler, now| scheduler.handle_health(now, backend.id, health));
+    gateway.dispatcher.with(|scheduler, now| {
+        let is_drained = health == Health::Up && gateway.admin.is_drained(&backend.name);
+        scheduler.handle_health(now, backend.id, if is_drained { Health::Draining } else { health })
+    });
     if health == Health::Down {
         backend.http.worked.store(false, Relaxed);
     }
@@ -189,7 +196,7 @@ async fn record_health(gateway: &Gateway, backend: &Backend, health: Health, rea
 }
 
 async fn answers_http(backend: &Backend) -> bool {
-    let pool = HttpPool::new(backend.config.load().grpc.clone(), 1);
+    let pool = HttpPool::new(backend.config.load().grpc.clone(), None, 1);
     let answer = timeout(Duration::from_millis(500), pool.get("/v2/health/live", 4096)).await;
     matches!(answer, Ok(Ok(response)) if response.status().is_success())
 }

@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Catalog, Holder, ModelKey, ModelVersion, election::elect};
 use crate::{
     backend::{self, Backend, Description, Inventory},
-    config::{BackendConfig, Config},
+    config::{BackendConfig, Config, Pool},
     gateway::Gateway,
 };
 
@@ -69,7 +69,7 @@ impl Fleet {
     fn admit(&self, gateway: &Arc<Gateway>, wanted: &BackendConfig) -> Option<Arc<Backend>> {
         let mut state = self.0.lock();
         if let Some(member) = state.members.iter().find(|member| member.is(wanted)) {
-            member.backend.config.store(Arc::new(wanted.clone()));
+            member.backend.reconfigure(wanted.clone());
             return None;
         }
         let id =
@@ -117,7 +117,9 @@ impl Fleet {
 impl Member {
     fn is(&self, wanted: &BackendConfig) -> bool {
         let config = self.backend.config.load();
+        let encrypts = |pool: &Pool| (pool.grpc_tls.is_some(), pool.http_tls.is_some());
         (&config.grpc, &config.http) == (&wanted.grpc, &wanted.http)
+            && encrypts(&config.pool) == encrypts(&wanted.pool)
     }
 }
 
@@ -280,7 +282,7 @@ fn assemble(
     });
     let specs: Vec<_> = claims
         .iter()
-        .map(|claim| claim.description.lane_spec(&|step| claim.inventory.part(step)))
+        .map(|claim| claim.description.lane_spec(&|step| Some(claim.inventory.part(step)?.1)))
         .collect();
     let holders = claims.into_iter().map(|Claim { backend, description, .. }| {
         let pool = backend.config.load().pool.clone();

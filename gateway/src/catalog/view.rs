@@ -4,17 +4,18 @@ use tidegate_protos::{Code, Status};
 use tidegate_scheduler::Pools;
 
 use super::{Catalog, Holder, ModelVersion, Version};
-use crate::backend::Backend;
+use crate::{backend::Backend, config::TenantRules};
 
 /// The part of the catalog that one client can reach.
 pub struct View {
     pub catalog: Arc<Catalog>,
     pub pools: Pools,
+    pub rules: Arc<TenantRules>,
 }
 
 impl View {
     fn reaches(&self, version: &ModelVersion) -> bool {
-        version.pools.0 & self.pools.0 != 0
+        version.pools & self.pools != Pools::NONE && self.rules.allows_model(&version.name)
     }
 
     pub fn versions(&self) -> impl Iterator<Item = &Arc<ModelVersion>> {
@@ -37,7 +38,7 @@ impl View {
         &self,
         version: &'a ModelVersion,
     ) -> impl Iterator<Item = &'a Arc<Holder>> + use<'a> {
-        let pools = Pools(self.pools.0 & version.pools.0);
+        let pools = self.pools & version.pools;
         version.holders.iter().filter(move |holder| pools.contains(holder.pool.index))
     }
 
@@ -61,7 +62,7 @@ impl View {
             return Ok(found);
         }
 
-        let model = self.catalog.models.get(name);
+        let model = self.catalog.models.get(name).filter(|_| self.rules.allows_model(name));
         let has = |versions: &[(Version, u8)], wanted: Option<&Version>| {
             versions.iter().any(|(known, pool)| {
                 self.pools.contains(*pool) && wanted.is_none_or(|wanted| wanted == known)

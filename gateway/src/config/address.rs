@@ -1,6 +1,6 @@
 use std::{
     fmt,
-    net::{Ipv6Addr, SocketAddr, ToSocketAddrs},
+    net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs},
 };
 
 use http::uri::Authority;
@@ -56,6 +56,10 @@ impl HostPort {
         Ok(HostPort { host: host.into(), port })
     }
 
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
     pub fn port(&self) -> u16 {
         self.port
     }
@@ -81,6 +85,38 @@ impl HostPort {
                 .error(format_args!("cannot resolve `{self}`"))
                 .fix("use an IP address of this machine")
         })
+    }
+}
+
+/// Whether a host, as it stands in a URL, is this machine whatever DNS says.
+pub fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.is_loopback())
+}
+
+/// An `http://` or `https://` address. The scheme may be left out.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Url {
+    pub is_secure: bool,
+    pub address: HostPort,
+    pub path: String,
+}
+
+impl Url {
+    pub fn parse(text: &str, origin: &Origin) -> Result<Url, ConfigError> {
+        let text = text.trim();
+        let whole = if text.contains("://") { text.into() } else { format!("http://{text}") };
+        let uri = whole
+            .parse::<http::Uri>()
+            .ok()
+            .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+        let uri = uri.ok_or_else(|| origin.error("this is no http:// or https:// URL"))?;
+        let is_secure = uri.scheme_str() == Some("https");
+        let port = uri.port_u16().unwrap_or(if is_secure { 443 } else { 80 });
+        let address =
+            HostPort::parse(&format!("{}:{port}", uri.host().unwrap_or_default()), origin)?;
+        let path = uri.path_and_query().map_or("/", |path| path.as_str()).into();
+        Ok(Url { is_secure, address, path })
     }
 }
 

@@ -12,6 +12,8 @@ pub struct ConfigError {
 }
 
 impl Origin {
+    pub const DEFAULTS: &str = "the defaults";
+
     pub fn error(&self, problem: impl fmt::Display) -> ConfigError {
         ConfigError { origin: self.clone(), problem: problem.to_string(), fix: None }
     }

@@ -13,8 +13,13 @@ use super::units::{Size, Span};
 pub type Names = Vec<Spanned<String>>;
 
 /// Named tables, in the order in which they were written.
-#[derive(Default)]
 pub struct Tables<T>(pub Vec<(Spanned<String>, T)>);
+
+impl<T> Default for Tables<T> {
+    fn default() -> Self {
+        Tables(Vec::new())
+    }
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -25,8 +30,11 @@ pub struct File {
     pub scheduling: Scheduling,
     pub health: Health,
     pub limits: Limits,
-    pub control: Control,
+    pub control: Option<Spanned<Control>>,
     pub trace: Trace,
+    pub admin: Admin,
+    pub issuers: Tables<Issuer>,
+    pub tenants: Tables<Tenant>,
 }
 
 #[derive(Default, Deserialize)]
@@ -37,6 +45,76 @@ pub struct Endpoint {
     pub metrics: Option<Spanned<String>>,
     pub pools: Names,
     pub prefer: Names,
+    pub tenant: Option<Spanned<String>>,
+    pub tls: Option<ServerTls>,
+    pub proxy_protocol: Names,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Admin {
+    pub listen: Option<Spanned<String>>,
+    pub tls: Option<ServerTls>,
+    pub state: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with `certificate` and `key`")]
+pub struct ServerTls {
+    pub certificate: Spanned<PathBuf>,
+    pub key: PathBuf,
+    pub client_cas: Option<Spanned<PathBuf>>,
+    #[serde(default)]
+    pub require_client_certificate: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table such as { ca = \"ca.pem\" }")]
+pub struct ClientTls {
+    pub ca: Option<Spanned<PathBuf>>,
+    pub certificate: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    pub server_name: Option<String>,
+    pub plain_http: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as [issuers.campus]")]
+pub struct Issuer {
+    pub issuer: String,
+    pub audience: String,
+    pub jwks: Spanned<String>,
+    pub ca: Option<Spanned<PathBuf>>,
+    pub refresh: Option<Spanned<Span>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table such as [tenants.cms]")]
+pub struct Tenant {
+    /// Checked by hand, since serde's errors would quote a token.
+    pub tokens: Option<Spanned<toml::Value>>,
+    pub token_files: Vec<Spanned<PathBuf>>,
+    pub jwt: Option<Jwt>,
+    pub certificates: Names,
+    pub networks: Names,
+    pub per_subject: bool,
+    pub max_subjects: Option<NonZeroU32>,
+    pub models: Option<Vec<String>>,
+    pub pools: Option<Names>,
+    pub control: Control,
+    pub weight: Option<Spanned<f64>>,
+    pub guarantee: Option<Spanned<f64>>,
+    pub cap: Option<Spanned<f64>>,
+    pub opportunistic: bool,
+    pub admit_below: Option<Span>,
+    pub connections: Option<NonZeroU32>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { issuer = \"campus\" }")]
+pub struct Jwt {
+    pub issuer: Spanned<String>,
+    pub subjects: Option<Vec<String>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -45,6 +123,8 @@ pub struct Pool {
     pub backends: Vec<Spanned<Backend>>,
     pub window: Option<NonZeroU32>,
     pub models: Vec<String>,
+    pub tls: Option<ClientTls>,
+    pub exempt_from_caps: bool,
 }
 
 pub struct Backend(pub BackendTable);

@@ -1,20 +1,30 @@
 //! The settings, from flags and a TOML file, checked and with defaults filled in.
 
 mod address;
+mod endpoints;
 mod error;
 mod file;
 mod resolve;
+mod tenants;
 #[cfg(test)]
 mod tests;
 mod text;
+mod tls;
 mod units;
+mod watched;
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
-pub use address::HostPort;
+pub use address::{HostPort, Url, is_loopback};
 pub use error::{ConfigError, Origin};
 pub use file::Control;
+use ipnet::IpNet;
+pub use tenants::{Amount, TenantRules};
+use tidegate_protos::tls::{Acceptor, Connector};
 use tidegate_scheduler::{Affinity, Settings};
+pub use watched::Watched;
+
+use crate::identity::Identities;
 
 /// Where the settings come from. Flags win over the file.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -34,6 +44,9 @@ pub struct Source {
     /// Where to serve Prometheus metrics [default: 127.0.0.1:8002]
     #[arg(long, value_name = "ADDRESS")]
     metrics: Option<String>,
+    /// Where to serve the admin API [default: 127.0.0.1:8003]
+    #[arg(long, value_name = "ADDRESS")]
+    admin: Option<String>,
     /// How requests are placed [default: earliest-finish]
     #[arg(long)]
     policy: Option<file::PolicyName>,
@@ -42,6 +55,13 @@ pub struct Source {
 #[derive(Debug)]
 pub struct Config {
     pub endpoints: Vec<Endpoint>,
+    pub admin: Endpoint,
+    /// The path, and whether the file names it.
+    pub state_file: (PathBuf, bool),
+    /// Never empty: without any in the file, there is the anonymous one.
+    pub tenants: Vec<Arc<TenantRules>>,
+    /// `None` if everyone is anonymous.
+    pub identities: Option<Identities>,
     pools: Vec<Arc<Pool>>,
     /// In the order in which they were written.
     pub backends: Vec<BackendConfig>,
@@ -50,7 +70,6 @@ pub struct Config {
     pub scheduling: Settings,
     pub health: HealthChecks,
     pub limits: Limits,
-    pub control: Control,
     pub trace_file: Option<(PathBuf, Origin)>,
 }
 
@@ -59,14 +78,19 @@ pub enum Protocol {
     Http,
     Grpc,
     Metrics,
+    Admin,
 }
 
 #[derive(Clone, Debug)]
 pub struct Endpoint {
     pub name: String,
-    /// HTTP, gRPC and metrics.
-    pub listeners: [Listen; 3],
+    pub listeners: Vec<Listen>,
     pub affinity: Affinity,
+    /// Who a caller without credentials is.
+    pub tenant: Option<String>,
+    pub tls: Option<Acceptor>,
+    /// The peers that send a PROXY header.
+    pub balancers: Vec<IpNet>,
 }
 
 #[derive(Clone, Debug)]
@@ -76,7 +100,7 @@ pub struct Listen {
     pub origin: Origin,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub struct Pool {
     pub name: String,
     /// Its bit in sets of pools. A reload keeps it, since waiting requests hold such sets.
@@ -84,9 +108,12 @@ pub struct Pool {
     pub window: Option<u32>,
     /// Models to ask for by name, on servers that have no repository index.
     pub models: Vec<String>,
+    pub grpc_tls: Option<Arc<Connector>>,
+    pub http_tls: Option<Arc<Connector>>,
+    is_exempt: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct BackendConfig {
     pub pool: Arc<Pool>,
     pub grpc: HostPort,
@@ -119,9 +146,28 @@ pub struct Limits {
 }
 
 impl Config {
-    pub fn load(source: &Source, previous: Option<&Config>) -> Result<Config, ConfigError> {
-        let text = source.config.as_deref().map(text::Text::read).transpose()?.unwrap_or_default();
-        resolve::resolve(&text, source, previous)
+    /// Adds every file that it reads to `watched`, also if it then fails.
+    pub fn load(
+        source: &Source,
+        previous: Option<&Config>,
+        watched: &Watched,
+    ) -> Result<Config, ConfigError> {
+        let text = source.config.clone().map(|path| text::Text::read(&watched.add(path)));
+        resolve::resolve(&text.transpose()?.unwrap_or_default(), source, previous, watched)
+    }
+
+    pub fn tenant(&self, name: &str) -> Option<&Arc<TenantRules>> {
+        self.tenants.iter().find(|rules| rules.name == name)
+    }
+
+    /// The table of a tenant, of a template, or of a template's `NAME:SUBJECT`.
+    pub fn rules_for(&self, name: &str) -> Option<&Arc<TenantRules>> {
+        match name.split_once(':') {
+            Some((template, _)) => {
+                self.tenant(template).filter(|rules| rules.max_subjects.is_some())
+            }
+            None => self.tenant(name),
+        }
     }
 
     pub fn rule(&self, model: &str) -> ModelRule {
@@ -134,10 +180,18 @@ pub fn fuzz(data: &[u8]) {
     if let Ok(address) = HostPort::parse(&String::from_utf8_lossy(data), &Origin(String::new())) {
         assert_eq!(address.authority().port_u16(), Some(address.port()));
     }
-    // An endpoint's host would be looked up.
+    // Hosts would be looked up, and files read.
     let text = text::Text::new("fuzz.toml".as_ref(), data);
-    if !text.parse::<file::File>().is_ok_and(|file| !file.endpoints.0.is_empty()) {
-        let _ = resolve::resolve(&text, &Source::default(), None);
+    let reaches_out = |file: file::File| {
+        !file.endpoints.0.is_empty()
+            || !file.issuers.0.is_empty()
+            || file.admin.listen.is_some()
+            || file.admin.tls.is_some()
+            || file.pools.0.iter().any(|(_, pool)| pool.tls.is_some())
+            || file.tenants.0.iter().any(|(_, tenant)| !tenant.token_files.is_empty())
+    };
+    if !text.parse().is_ok_and(reaches_out) {
+        let _ = resolve::resolve(&text, &Source::default(), None, &Watched::default());
     }
 }
 
@@ -147,6 +201,7 @@ impl Protocol {
             Protocol::Http => "http",
             Protocol::Grpc => "grpc",
             Protocol::Metrics => "metrics",
+            Protocol::Admin => "admin",
         }
     }
 }

@@ -6,23 +6,28 @@ use tidegate_scheduler::{Affinity, Policy, Pools, Settings};
 use toml::Spanned;
 
 use super::{
-    BackendConfig, Config, ConfigError, Endpoint, HealthChecks, HostPort, Limits, Listen,
-    ModelRule, Origin, Pool, Protocol, Source,
+    BackendConfig, Config, ConfigError, HealthChecks, HostPort, Limits, ModelRule, Origin, Pool,
+    Source, Watched,
     file::{self, File, PolicyName},
     text::Text,
     units::Span,
 };
 
-type Result<T> = std::result::Result<T, ConfigError>;
+pub type Result<T> = std::result::Result<T, ConfigError>;
 
-const MAIN_ENDPOINT: &str = "main";
 const DEFAULT_POOL: &str = "default";
 /// gRPC's own limit.
 const LARGEST_MESSAGE: usize = i32::MAX as usize;
 
-pub fn resolve(text: &Text, source: &Source, previous: Option<&Config>) -> Result<Config> {
+pub fn resolve(
+    text: &Text,
+    source: &Source,
+    previous: Option<&Config>,
+    watched: &Watched,
+) -> Result<Config> {
     let file: File = text.parse()?;
-    let mut resolver = Resolver { text, source, previous, pools: Vec::new(), backends: Vec::new() };
+    let mut resolver =
+        Resolver { text, source, previous, watched, pools: Vec::new(), backends: Vec::new() };
     resolver.add_backends(file.pools)?;
 
     let migrate_after =
@@ -47,30 +52,51 @@ pub fn resolve(text: &Text, source: &Source, previous: Option<&Config>) -> Resul
         },
         tries: file.scheduling.tries.map_or(defaults.tries, NonZeroU32::get),
         hold: file.scheduling.hold.map_or(defaults.hold, |span| span.0),
+        exempt: Pools(
+            resolver
+                .pools
+                .iter()
+                .fold(0, |bits, pool| bits | u64::from(pool.is_exempt) << pool.index),
+        ),
+    };
+    let (tenants, identities) = resolver.tenants(file.tenants, file.issuers, file.control)?;
+    let endpoints =
+        resolver.endpoints(file.endpoints, identities.as_ref().map_or(&[], |_| &tenants))?;
+    let default_state = match &source.config {
+        Some(path) => path.with_extension("state.json"),
+        None => "tidegate.state.json".into(),
     };
     Ok(Config {
         models: models.collect::<Result<_>>()?,
         default_rule,
-        endpoints: resolver.endpoints(file.endpoints)?,
+        admin: resolver.admin(&file.admin, &endpoints)?,
+        state_file: file
+            .admin
+            .state
+            .map_or((default_state, false), |path| (text.beside(&path), true)),
+        endpoints,
+        tenants,
+        identities,
         scheduling,
         health: HealthChecks {
             interval: resolver.positive(file.health.interval, Duration::from_millis(500))?,
             timeout: resolver.positive(file.health.timeout, Duration::from_secs(2))?,
         },
         limits: resolver.limits(file.limits)?,
-        control: file.control,
-        trace_file: file.trace.file.map(|path| {
-            (text.path.with_file_name("").join(path.get_ref()), text.origin(path.span()))
-        }),
+        trace_file: file
+            .trace
+            .file
+            .map(|path| (text.beside(path.get_ref()), text.origin(path.span()))),
         pools: resolver.pools,
         backends: resolver.backends,
     })
 }
 
-struct Resolver<'a> {
-    text: &'a Text,
-    source: &'a Source,
-    previous: Option<&'a Config>,
+pub struct Resolver<'a> {
+    pub text: &'a Text,
+    pub source: &'a Source,
+    pub previous: Option<&'a Config>,
+    pub watched: &'a Watched,
     pools: Vec<Arc<Pool>>,
     backends: Vec<BackendConfig>,
 }
@@ -99,8 +125,9 @@ impl Resolver<'_> {
                 &origin,
             )?;
         }
-        if let Some((pool, origin)) =
-            origins.iter().find(|(pool, _)| self.backends.iter().all(|b| b.pool != *pool))
+        if let Some((pool, origin)) = origins
+            .iter()
+            .find(|(pool, _)| self.backends.iter().all(|b| b.pool.index != pool.index))
         {
             let error = origin.error(format_args!("pool `{}` has no backends", pool.name));
             return Err(error.fix("add backends = [\"HOST:8001\"]"));
@@ -129,8 +156,12 @@ impl Resolver<'_> {
             origin.error(format_args!("there are more than {} pools", Pools::MAX_COUNT))
         })?;
         let window = table.window.map(NonZeroU32::get);
-        let pool =
-            Arc::new(Pool { name: name.into(), index, window, models: table.models.clone() });
+        let grpc_tls =
+            table.tls.as_ref().map(|tls| self.connector(tls, origin)).transpose()?.map(Arc::new);
+        let http_tls =
+            grpc_tls.clone().filter(|_| table.tls.as_ref().is_some_and(|tls| !tls.plain_http));
+        let (name, models, is_exempt) = (name.into(), table.models.clone(), table.exempt_from_caps);
+        let pool = Arc::new(Pool { name, index, window, models, grpc_tls, http_tls, is_exempt });
         self.pools.push(pool.clone());
         Ok(pool)
     }
@@ -163,7 +194,7 @@ impl Resolver<'_> {
         Ok(())
     }
 
-    fn pool_set(&self, names: &file::Names) -> Result<Pools> {
+    pub fn pool_set(&self, names: &file::Names) -> Result<Pools> {
         let mut bits = 0;
         for name in names {
             let Some(pool) = self.pools.iter().find(|pool| pool.name == *name.get_ref()) else {
@@ -178,7 +209,7 @@ impl Resolver<'_> {
         Ok(if names.is_empty() { Pools::ALL } else { Pools(bits) })
     }
 
-    fn affinity(&self, pools: &file::Names, prefer: &file::Names) -> Result<Affinity> {
+    pub fn affinity(&self, pools: &file::Names, prefer: &file::Names) -> Result<Affinity> {
         let (allowed, preferred) = (self.pool_set(pools)?, self.pool_set(prefer)?);
         match prefer.first() {
             Some(name) if preferred.0 & !allowed.0 != 0 => Err(self
@@ -190,57 +221,7 @@ impl Resolver<'_> {
         }
     }
 
-    fn endpoints(&self, mut tables: file::Tables<file::Endpoint>) -> Result<Vec<Endpoint>> {
-        if tables.0.is_empty() {
-            tables.0.push((Spanned::new(0..0, MAIN_ENDPOINT.into()), file::Endpoint::default()));
-        }
-        // The flags apply to `main`, or else to the first.
-        let flagged =
-            tables.0.iter().position(|(name, _)| name.get_ref() == MAIN_ENDPOINT).unwrap_or(0);
-        let mut taken: Vec<Listen> = Vec::new();
-        let endpoints = tables.0.iter().enumerate().map(|(position, (name, table))| {
-            check_name(name.get_ref(), &self.text.origin(name.span()))?;
-            let mut listen = |protocol: Protocol,
-                              flag: &Option<String>,
-                              key: &Option<Spanned<String>>,
-                              port: u16| {
-                let (text, origin) = match (flag.as_ref().filter(|_| position == flagged), key) {
-                    (Some(flag), _) => (flag.clone(), Origin(format!("--{}", protocol.name()))),
-                    (None, Some(key)) => (key.get_ref().clone(), self.text.origin(key.span())),
-                    (None, None) if name.span().is_empty() => {
-                        (format!("127.0.0.1:{port}"), Origin("the defaults".into()))
-                    }
-                    (None, None) => (format!("127.0.0.1:{port}"), self.text.origin(name.span())),
-                };
-                let address = HostPort::parse(&text, &origin)?.to_listen(&origin)?;
-                if let Some(first) =
-                    taken.iter().find(|other| other.address == address && address.port() != 0)
-                {
-                    let error = origin
-                        .error(format_args!("{address} is already in use at {}", first.origin.0));
-                    return Err(error.fix(format_args!(
-                        "give `{}` of endpoint `{name}` its own address",
-                        protocol.name()
-                    )));
-                }
-                taken.push(Listen { protocol, address, origin: origin.clone() });
-                Ok(Listen { protocol, address, origin })
-            };
-            let listeners = [
-                listen(Protocol::Http, &self.source.http, &table.http, 8000)?,
-                listen(Protocol::Grpc, &self.source.grpc, &table.grpc, 8001)?,
-                listen(Protocol::Metrics, &self.source.metrics, &table.metrics, 8002)?,
-            ];
-            Ok(Endpoint {
-                name: name.get_ref().clone(),
-                listeners,
-                affinity: self.affinity(&table.pools, &table.prefer)?,
-            })
-        });
-        endpoints.collect()
-    }
-
-    fn positive(&self, span: Option<Spanned<Span>>, default: Duration) -> Result<Duration> {
+    pub fn positive(&self, span: Option<Spanned<Span>>, default: Duration) -> Result<Duration> {
         match span {
             Some(span) if span.get_ref().0.is_zero() => {
                 Err(self.text.origin(span.span()).error("this time must be more than zero"))
@@ -283,7 +264,7 @@ impl Resolver<'_> {
 }
 
 /// Names go into headers and metric labels.
-fn check_name(name: &str, origin: &Origin) -> Result<()> {
+pub fn check_name(name: &str, origin: &Origin) -> Result<()> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
     if is_plain && (1..=64).contains(&name.len()) {
         return Ok(());

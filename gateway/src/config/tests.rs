@@ -4,7 +4,7 @@ use super::{text::Text, *};
 
 fn load_bytes(bytes: &[u8], previous: Option<&Config>) -> Result<Config, ConfigError> {
     let source = Source { config: Some("t.toml".into()), ..Source::default() };
-    resolve::resolve(&Text::new(Path::new("t.toml"), bytes), &source, previous)
+    resolve::resolve(&Text::new(Path::new("t.toml"), bytes), &source, previous, &Watched::default())
 }
 
 fn error(text: &str) -> String {

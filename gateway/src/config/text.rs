@@ -24,18 +24,12 @@ impl Text {
     }
 
     pub fn new(path: &Path, bytes: &[u8]) -> Text {
-        let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-            String::from_utf16_lossy(
-                &bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>(),
-            )
-        };
-        let content = match bytes {
-            [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-            [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-            // Another encoding is harmless in comments. In a name, the name's own check fails.
-            [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
-        };
-        Text { path: path.into(), content: content.replace("\r\n", "\n").replace('\r', "\n") }
+        Text { path: path.into(), content: tidegate_protos::text::decode(bytes) }
+    }
+
+    /// A path as the file means it.
+    pub fn beside(&self, path: &Path) -> PathBuf {
+        self.path.with_file_name("").join(path)
     }
 
     pub fn origin(&self, span: Range<usize>) -> Origin {

@@ -5,12 +5,13 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use tidegate_protos::{Code, Status};
 
-use crate::{backend::Backend, gateway::Client};
+use crate::{backend::Backend, client::Client};
 
 /// What a change is about.
 #[derive(Clone, Copy)]
 pub enum Subject<'a> {
-    Models,
+    /// Loading or unloading this one.
+    Model(&'a str),
     /// Trace or log settings, of one model or, if empty, of the server.
     Settings(&'a str),
 }
@@ -40,6 +41,7 @@ pub async fn forward<T, F>(
 where
     F: Future<Output = Result<T, Status>>,
 {
+    check_access(client, subject, changes)?;
     match subject {
         Subject::Settings(model) if !changes => read_settings(client, model, send).await,
         _ => change(client, subject, send).await,
@@ -80,13 +82,9 @@ where
 {
     let config = client.gateway.config.load_full();
     let servers = match subject {
-        Subject::Models if config.control.models => servers_for(client, ""),
-        Subject::Settings(model) if config.control.settings => {
+        Subject::Model(_) => servers_for(client, ""),
+        Subject::Settings(model) => {
             servers_for(client, model).into_iter().filter(|backend| has_settings(backend)).collect()
-        }
-        Subject::Models => return Err(not_allowed("explicit model load / unload", "models")),
-        Subject::Settings(_) => {
-            return Err(not_allowed("changing trace or log settings", "settings"));
         }
     };
     let results = join_all(servers.iter().map(|backend| async {
@@ -96,7 +94,7 @@ where
             () = lost(backend) => Err(Status::unavailable("the server is down")),
             result = apply(backend.clone()) => result,
         };
-        if matches!(subject, Subject::Models) {
+        if matches!(subject, Subject::Model(_)) {
             let _ = tokio::time::timeout(2 * config.health.timeout, backend.monitor.survey()).await;
         }
         result
@@ -110,10 +108,35 @@ async fn lost(backend: &Backend) {
     }
 }
 
-fn not_allowed(what: &str, key: &str) -> Status {
-    Status::unavailable(format!(
-        "{what} is not allowed through this gateway; its operator can set `{key} = true` under [control]"
-    ))
+fn check_access(client: &Client, subject: Subject, changes: bool) -> Result<(), Status> {
+    let (rules, tenant) = (client.tenant.rules.load(), &client.tenant.name);
+    let (is_allowed, what, key) = match subject {
+        Subject::Model(_) => (rules.control.models, "explicit model load / unload", "models"),
+        Subject::Settings(_) => {
+            (rules.control.settings, "changing trace or log settings", "settings")
+        }
+    };
+    let denied = |message: String| Err(Status::new(Code::PERMISSION_DENIED, message));
+    match subject {
+        _ if changes && !is_allowed && client.tenant.has_others() => denied(format!(
+            "{what} is not allowed to tenant '{tenant}'; the gateway's operator can give it `control = {{ {key} = true }}`"
+        )),
+        _ if changes && !is_allowed => Err(Status::unavailable(format!(
+            "{what} is not allowed through this gateway; its operator can set `{key} = true` under [control]"
+        ))),
+        Subject::Model(model) if !rules.allows_model(model) => {
+            denied(format!("model '{model}' is not among those of tenant '{tenant}'"))
+        }
+        // Models that it cannot reach get the same answer, whether or not they exist.
+        Subject::Settings(model)
+            if !model.is_empty()
+                && client.tenant.has_others()
+                && client.view().versions_of(model).next().is_none() =>
+        {
+            Err(Status::invalid(format!("Request for unknown model : {model}")))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Where all servers agree, the client gets their own answer.

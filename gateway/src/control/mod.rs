@@ -1,6 +1,7 @@
 //! The calls other than inference, apart from how gRPC and HTTP spell them.
 
 mod counters;
+mod ensemble;
 pub mod fan_out;
 pub mod statistics;
 
@@ -16,11 +17,11 @@ use tidegate_protos::{
 
 use crate::{
     catalog::{Holder, Version, View},
-    gateway::Client,
+    client::Client,
 };
 
 pub fn server_metadata(client: &Client) -> ServerMetadataResponse {
-    let allowed = client.gateway.config.load().control;
+    let allowed = client.tenant.rules.load().control;
     let extensions = [
         ("classification", true),
         ("sequence", true),
@@ -80,14 +81,33 @@ pub fn config_holder(view: &View, name: &str, version: &str) -> Result<Arc<Holde
 }
 
 /// Lists only what can be served, since CMS jobs read the names alone.
-pub fn index(view: &View) -> RepositoryIndexResponse {
+pub fn index(client: &Client) -> Result<RepositoryIndexResponse, Status> {
+    admit_job(client)?;
+    let view = client.view();
     let models = view.versions().map(|model| ModelIndex {
         name: model.name.clone(),
         version: model.version.to_string(),
         state: "READY".into(),
         reason: String::new(),
     });
-    RepositoryIndexResponse { models: models.collect() }
+    Ok(RepositoryIndexResponse { models: models.collect() })
+}
+
+/// A job asks for the index before it does any work, so this is the one safe place to refuse it.
+fn admit_job(Client { gateway, tenant, .. }: &Client) -> Result<(), Status> {
+    let Some(limit) = tenant.rules.load().admit_below else { return Ok(()) };
+    let delay = gateway
+        .dispatcher
+        .with(|scheduler, now| scheduler.tenant_status(now, tenant.id))
+        .queue_delay;
+    if delay <= limit.as_secs_f64() {
+        return Ok(());
+    }
+    Err(Status::unavailable(format!(
+        "the gateway admits no new jobs of tenant '{}' for now: its requests wait {delay:.1} s, and the limit is {} (admit_below)",
+        tenant.name,
+        humantime::format_duration(limit)
+    )))
 }
 
 pub fn no_shared_memory() -> Status {

@@ -13,12 +13,14 @@ use tidegate_protos::{
     inference::{ModelStatistics, ModelStatisticsRequest, ModelStatisticsResponse},
     method,
 };
+use tidegate_scheduler::Statistics;
 
-use super::counters;
+use super::{counters, ensemble};
 use crate::{
     backend::Backend,
     catalog::{ModelKey, Version},
-    gateway::{Client, Gateway},
+    client::Client,
+    gateway::Gateway,
 };
 
 /// How often a server with traffic is asked, so that the scheduler follows its speed.
@@ -119,9 +121,20 @@ pub async fn follow(gateway: &Gateway, backend: &Backend) {
                     .map(|holder| (name.clone(), holder.metrics.requests.get())),
             );
         }
-        for (name, _) in
-            now_sent.iter().filter(|&(name, count)| sent.get(name).unwrap_or(&0) != count)
+        let mut used: Vec<_> = now_sent
+            .keys()
+            .map(String::as_str)
+            .filter(|&name| sent.get(name).unwrap_or(&0) != &now_sent[name])
+            .collect();
+        // An ensemble's time shows under its steps, which must be read at the same moment.
+        if inventory
+            .ready
+            .iter()
+            .any(|((name, _), model)| !model.steps().is_empty() && used.contains(&name.as_str()))
         {
+            used = vec![""];
+        }
+        for name in used {
             refresh(gateway, backend, name).await;
         }
         sent = now_sent;
@@ -161,22 +174,32 @@ async fn refresh(gateway: &Gateway, backend: &Backend, name: &str) {
     readings.last.retain(|key, _| {
         inventory.ready.contains_key(key) || has_room && !inventory.unready.contains(key)
     });
+    let mut changes = BTreeMap::new();
     for reading in response.model_stats {
         let key = (reading.name.clone(), Version::new(reading.version.clone()));
         if inventory.ready.contains_key(&key) {
-            record(gateway, backend, &key, readings.last.get(&key), &reading);
+            let change = record(gateway, &key, readings.last.get(&key), &reading);
+            changes.extend(change.map(|change| (key.clone(), change)));
             readings.last.insert(key, reading);
+        }
+    }
+    let catalog = gateway.catalog.load();
+    for (key, model) in changes.keys().filter_map(|key| Some((key, catalog.find(key)?))) {
+        if let Some(statistics) = ensemble::executed(&inventory, &changes, key) {
+            gateway.dispatcher.with(|scheduler, now| {
+                scheduler.handle_statistics(now, backend.id, model.id, &statistics)
+            });
         }
     }
 }
 
+/// Adds a reading to the totals, and returns what it says about speed.
 fn record(
     gateway: &Gateway,
-    backend: &Backend,
     key: &ModelKey,
     before: Option<&ModelStatistics>,
     reading: &ModelStatistics,
-) {
+) -> Option<Statistics> {
     let catalog = gateway.catalog.load();
     let change = before.and_then(|before| counters::since(before, reading));
     let mut totals = gateway.statistics.0.lock();
@@ -188,10 +211,5 @@ fn record(
 
     // A model's first execution is its warm-up, and says nothing about its speed.
     let is_warm = before.is_some_and(|before| before.execution_count > 0);
-    if let (Some(change), Some(model), true) = (change, catalog.find(key), is_warm) {
-        let statistics = counters::for_scheduler(&change);
-        gateway.dispatcher.with(|scheduler, now| {
-            scheduler.handle_statistics(now, backend.id, model.id, &statistics)
-        });
-    }
+    change.filter(|_| is_warm).map(|change| counters::for_scheduler(&change))
 }

@@ -11,28 +11,36 @@ use tidegate_scheduler::{Dispatch, Outcome, PermitId, Refusal, Request, RequestI
 use tokio::sync::mpsc;
 
 use super::{
-    Dispatcher, Exchange, Leg, Report,
+    Exchange, Leg, Report,
     dispatcher::Notice,
     outcome::{self, Attempted},
 };
 use crate::{
     catalog::{Holder, ModelVersion},
+    client::Client,
     gateway::Gateway,
     memory::Account,
     metrics::Fate,
+    tenants::{Tenant, Usage},
 };
 
 /// One request's stay in the scheduler, with its attempts. Dropping it withdraws the request;
 /// attempts that are out then finish in a task of their own.
 pub struct Flight<E: Exchange> {
-    gateway: Arc<Gateway>,
-    model: Arc<ModelVersion>,
+    bill: Arc<Bill>,
     exchange: Arc<E>,
     id: RequestId,
     /// `None` only while dropping.
     running: Option<Running<E::Reply>>,
     /// The attempt whose reply is streaming.
     answering: Option<Permit>,
+}
+
+/// Whose GPU time a request's attempts are.
+struct Bill {
+    gateway: Arc<Gateway>,
+    tenant: Arc<Tenant>,
+    model: Arc<ModelVersion>,
 }
 
 struct Running<R> {
@@ -42,14 +50,14 @@ struct Running<R> {
 
 struct Attempt<R> {
     permit: Permit,
-    holder: Arc<Holder>,
     sent: Instant,
     call: Pin<Box<dyn Future<Output = Attempted<R>> + Send>>,
 }
 
 /// Capacity on a server, released at the latest on drop.
 struct Permit {
-    dispatcher: Arc<Dispatcher>,
+    bill: Arc<Bill>,
+    holder: Arc<Holder>,
     id: PermitId,
     finished: bool,
 }
@@ -72,7 +80,17 @@ enum Progress<R> {
 impl Permit {
     fn finish(&mut self, outcome: Outcome) -> Verdict {
         self.finished = true;
-        self.dispatcher.with(|scheduler, now| scheduler.handle_finish(now, self.id, outcome))
+        let Bill { gateway, tenant, model } = &*self.bill;
+        let (verdict, gpu_seconds) = gateway
+            .dispatcher
+            .with(|scheduler, now| scheduler.handle_finish_with_cost(now, self.id, outcome));
+        gateway.usage.add(
+            tenant,
+            Some(model),
+            Some(&self.holder.pool),
+            Usage { gpu_seconds, ..Usage::default() },
+        );
+        verdict
     }
 }
 
@@ -104,10 +122,10 @@ impl<R> Running<R> {
     }
 
     /// Gives back capacity that was granted and never used.
-    fn clear_notices(&mut self, dispatcher: &Arc<Dispatcher>) {
+    fn clear_notices(&mut self, bill: &Arc<Bill>) {
         while let Ok(notice) = self.notices.try_recv() {
             match notice {
-                Notice::Dispatch(dispatch, _) => drop(permit(dispatcher, dispatch)),
+                Notice::Dispatch(dispatch, holder) => drop(permit(bill, dispatch, holder)),
                 Notice::Abort(permit) => {
                     self.attempts.retain(|attempt| attempt.permit.id != permit)
                 }
@@ -117,20 +135,21 @@ impl<R> Running<R> {
     }
 }
 
-fn permit(dispatcher: &Arc<Dispatcher>, dispatch: Dispatch) -> Permit {
-    Permit { dispatcher: dispatcher.clone(), id: dispatch.permit, finished: false }
+fn permit(bill: &Arc<Bill>, dispatch: Dispatch, holder: Arc<Holder>) -> Permit {
+    Permit { bill: bill.clone(), holder, id: dispatch.permit, finished: false }
 }
 
 impl<E: Exchange> Flight<E> {
     pub(super) fn new(
-        gateway: &Arc<Gateway>,
+        Client { gateway, tenant, .. }: &Client,
         model: Arc<ModelVersion>,
         request: Request,
         exchange: Arc<E>,
     ) -> Self {
         let (id, notices) = gateway.dispatcher.submit(request);
         let running = Some(Running { notices, attempts: Vec::new() });
-        Flight { gateway: gateway.clone(), model, exchange, id, running, answering: None }
+        let bill = Arc::new(Bill { gateway: gateway.clone(), tenant: tenant.clone(), model });
+        Flight { bill, exchange, id, running, answering: None }
     }
 
     fn running(&mut self) -> &mut Running<E::Reply> {
@@ -150,22 +169,23 @@ impl<E: Exchange> Flight<E> {
                 }
                 Progress::Notice(Notice::Abort(_)) => {}
                 Progress::Notice(Notice::Dispatch(dispatch, holder)) => {
-                    let permit = permit(&self.gateway.dispatcher, dispatch);
+                    let permit = permit(&self.bill, dispatch, holder);
                     if report.tries == 0
                         && gate.is_some_and(|account| {
                             account.is_clogged() || self.exchange.is_held_back()
                         })
                     {
-                        self.gateway.dispatcher.withdraw(self.id, false);
+                        self.bill.gateway.dispatcher.withdraw(self.id, false);
                         return Landing::Clogged;
                     }
-                    let attempt = self.start(permit, dispatch, holder, report);
+                    let attempt = self.start(permit, dispatch, report);
                     self.running().attempts.push(attempt);
                 }
                 Progress::Finished(mut attempt, Attempted { reply, outcome, error }) => {
-                    report.attempted(&attempt.holder, attempt.sent, outcome, error);
+                    report.attempted(&attempt.permit.holder, attempt.sent, outcome, error);
                     let Some(outcome) = outcome else {
-                        self.gateway
+                        self.bill
+                            .gateway
                             .dispatcher
                             .with(|scheduler, _| scheduler.handle_answering(attempt.permit.id));
                         self.answering = Some(attempt.permit);
@@ -175,7 +195,7 @@ impl<E: Exchange> Flight<E> {
                         Verdict::Deliver => {
                             return reply.map_or_else(Landing::Failed, Landing::Answered);
                         }
-                        Verdict::Retry => self.gateway.metrics.count_retry(outcome),
+                        Verdict::Retry => self.bill.gateway.metrics.count_retry(outcome),
                         Verdict::Discard => {}
                     }
                     // It has no answer yet, and is counted as this if its client leaves.
@@ -185,32 +205,26 @@ impl<E: Exchange> Flight<E> {
         }
     }
 
-    fn start(
-        &self,
-        permit: Permit,
-        dispatch: Dispatch,
-        holder: Arc<Holder>,
-        report: &mut Report,
-    ) -> Attempt<E::Reply> {
+    fn start(&self, permit: Permit, dispatch: Dispatch, report: &mut Report) -> Attempt<E::Reply> {
         let sent = Instant::now();
-        report.dispatched(&dispatch, &holder, sent);
+        report.dispatched(&dispatch, &permit.holder, sent);
         let left = |limit: Duration, since: Instant| limit.saturating_sub(sent - since);
         let leg = Leg {
-            model: self.model.clone(),
-            holder: holder.clone(),
+            model: self.bill.model.clone(),
+            holder: permit.holder.clone(),
             timeout: report.job.timeout.map(|timeout| left(timeout, report.job.began)),
             // Zero would mean no limit.
             queue_timeout: report
                 .queue_timeout()
                 .map(|timeout| (left(timeout, report.arrived).as_micros() as u64).max(1)),
-            reply_limit: self.gateway.config.load().limits.message_size,
+            reply_limit: self.bill.gateway.config.load().limits.message_size,
         };
-        let (gateway, exchange) = (self.gateway.clone(), self.exchange.clone());
+        let (gateway, exchange) = (self.bill.gateway.clone(), self.exchange.clone());
         let id = report.job.head.id.clone();
         let call = Box::pin(async move {
             outcome::attempt(&gateway, &*exchange, leg, &id, dispatch.on_trial).await
         });
-        Attempt { permit, holder, sent, call }
+        Attempt { permit, sent, call }
     }
 
     /// Resolves if a streaming reply must be cut short.
@@ -218,8 +232,8 @@ impl<E: Exchange> Flight<E> {
         loop {
             match self.running().next().await {
                 Progress::Notice(Notice::Refuse(why, _)) => return why,
-                Progress::Notice(Notice::Dispatch(dispatch, _)) => {
-                    drop(permit(&self.gateway.dispatcher, dispatch))
+                Progress::Notice(Notice::Dispatch(dispatch, holder)) => {
+                    drop(permit(&self.bill, dispatch, holder))
                 }
                 _ => {}
             }
@@ -227,9 +241,12 @@ impl<E: Exchange> Flight<E> {
     }
 
     /// A streaming reply has ended.
-    pub fn complete(mut self, outcome: Outcome) {
+    pub fn complete(mut self, status: &Status, report: &mut Report) {
         if let Some(permit) = &mut self.answering {
-            permit.finish(outcome);
+            permit.finish(if status.is_ok() { Outcome::Served } else { Outcome::Failed });
+        }
+        if !status.is_ok() {
+            report.refused(status);
         }
     }
 }
@@ -237,12 +254,12 @@ impl<E: Exchange> Flight<E> {
 impl<E: Exchange> Drop for Flight<E> {
     fn drop(&mut self) {
         let Some(mut running) = self.running.take() else { return };
-        let (dispatcher, id) = (self.gateway.dispatcher.clone(), self.id);
+        let (dispatcher, id) = (self.bill.gateway.dispatcher.clone(), self.id);
         let runtime = tokio::runtime::Handle::try_current()
             .ok()
             .filter(|_| !E::CANCELS && !running.attempts.is_empty());
         dispatcher.withdraw(id, runtime.is_none());
-        running.clear_notices(&dispatcher);
+        running.clear_notices(&self.bill);
         if let Some(runtime) = runtime {
             runtime.spawn(async move {
                 while !running.attempts.is_empty() {

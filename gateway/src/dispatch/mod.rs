@@ -18,18 +18,19 @@ pub use flight::Flight;
 use flight::Landing;
 pub use outcome::Ending;
 pub use report::{Report, Transport};
+use slotmap::Key;
 use tidegate_protos::{
     Code, Status,
     grpc::CallError,
     scan::{RequestHead, SequenceId},
 };
 use tidegate_scheduler::{Affinity, Pools, Refusal, Request, Step};
-pub use trace::Tracer;
+pub use trace::{Tracer, wait_name};
 
 use crate::{
     catalog::{Holder, ModelVersion},
+    client::Client,
     control,
-    gateway::Client,
 };
 
 /// How often a request looks its model up again because the version has gone meanwhile.
@@ -44,6 +45,9 @@ pub trait Exchange: Send + Sync + 'static {
     /// Whether the server should stop as soon as the client has gone. Other work runs on and
     /// keeps its capacity, since a GPU does not stop in mid-batch.
     const CANCELS: bool = false;
+
+    /// In bytes, for accounting.
+    fn size_of(reply: &Self::Reply) -> usize;
 
     fn send(
         &self,
@@ -72,6 +76,7 @@ pub struct Leg {
 
 pub struct Job {
     pub head: RequestHead,
+    pub bytes: usize,
     pub transport: Transport,
     /// When its headers came, from which `timeout` counts.
     pub began: Instant,
@@ -110,7 +115,7 @@ pub async fn serve<E: Exchange>(client: &Client, job: Job, exchange: E) -> Serve
         {
             break (Err(Failure { status: report.explain(why), admitted: true }), None);
         }
-        let mut flight = Flight::new(&client.gateway, model, request, exchange.clone());
+        let mut flight = Flight::new(client, model, request, exchange.clone());
         let status = match flight.land(&mut report, gate).await {
             Landing::Answered(reply) => break (Ok(reply), None),
             Landing::Streaming(reply) => break (Ok(reply), Some(flight)),
@@ -124,8 +129,9 @@ pub async fn serve<E: Exchange>(client: &Client, job: Job, exchange: E) -> Serve
         };
         break (Err(Failure { status, admitted: true }), None);
     };
-    if let Err(failure) = &reply {
-        report.refused(&failure.status);
+    match &reply {
+        Ok(reply) => report.reply_bytes = E::size_of(reply),
+        Err(failure) => report.refused(&failure.status),
     }
     Served { reply, report, flight }
 }
@@ -167,10 +173,11 @@ fn describe(client: &Client, model: &ModelVersion, report: &Report) -> Request {
         head.rows.filter(|_| model.has_batch_dimension).unwrap_or(1).clamp(1, u32::MAX.into())
             as u32;
     let step = head.sequence_id.as_ref().filter(|_| model.may_keep_state).map(|id| {
+        let tenant = client.tenant.id.data().as_ffi().to_be_bytes();
         let key = match id {
-            SequenceId::Number(number) => [b"n", &number.to_be_bytes()[..]].concat(),
+            SequenceId::Number(number) => [&tenant[..], b"n", &number.to_be_bytes()[..]].concat(),
             SequenceId::Text(text) => {
-                [b"t", &text.as_bytes()[..text.len().min(SEQUENCE_KEY)]].concat()
+                [&tenant[..], b"t", &text.as_bytes()[..text.len().min(SEQUENCE_KEY)]].concat()
             }
         };
         Step { key: key.into(), start: head.sequence_start, end: head.sequence_end }
@@ -180,19 +187,24 @@ fn describe(client: &Client, model: &ModelVersion, report: &Report) -> Request {
         model: model.id,
         rows,
         size: if model.has_variable_shapes { head.elements as f64 } else { rows.into() },
+        tenant: client.tenant.id,
         caller: BuildHasherDefault::<DefaultHasher>::new().hash_one(client.address.ip()),
         priority: priority.or(model.description().default_priority()).unwrap_or(u64::MAX),
         start_by: report.queue_timeout().map(|timeout| dispatcher.time(report.arrived) + timeout),
         finish_by: report.job.timeout.map(|timeout| dispatcher.time(report.job.began) + timeout),
-        affinity: combine(model.rule.affinity, client.endpoint.load().affinity),
+        affinity: combine(
+            model.rule.affinity,
+            client.endpoint.load().affinity,
+            client.tenant.rules.load().pools,
+        ),
         repeatable: model.rule.retry_executed,
         step,
     }
 }
 
-/// Both confinements hold. Preferences are joined where they agree, and else the model's wins.
-fn combine(model: Affinity, endpoint: Affinity) -> Affinity {
-    let allowed = model.allowed.0 & endpoint.allowed.0;
+/// All confinements hold. Preferences are joined where they agree, and else the model's wins.
+fn combine(model: Affinity, endpoint: Affinity, tenant: Pools) -> Affinity {
+    let allowed = (model.allowed & endpoint.allowed & tenant).0;
     let choices =
         [model.preferred.0 & endpoint.preferred.0, model.preferred.0, endpoint.preferred.0];
     let preferred = choices.into_iter().find(|pools| pools & allowed != 0).unwrap_or(allowed);
@@ -203,6 +215,10 @@ impl From<Status> for Failure {
     fn from(status: Status) -> Self {
         Failure { status, admitted: false }
     }
+}
+
+pub fn lost_in_mid_reply(error: &CallError) -> Status {
+    Status::unavailable(format!("the server was lost in mid-reply: {error}"))
 }
 
 fn deadline_exceeded(message: String) -> Status {

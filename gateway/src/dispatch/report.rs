@@ -12,8 +12,10 @@ use tidegate_scheduler::{Dispatch, Outcome, Refusal, Wait};
 use super::{Job, deadline_exceeded};
 use crate::{
     catalog::{Holder, ModelVersion},
-    gateway::{Client, Gateway},
+    client::Client,
+    gateway::Gateway,
     metrics::Fate,
+    tenants::{self, Tenant, Usage},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -25,7 +27,9 @@ pub enum Transport {
 
 pub struct Report {
     gateway: Arc<Gateway>,
+    pub tenant: Arc<Tenant>,
     pub job: Job,
+    pub reply_bytes: usize,
     /// When it had been read whole.
     pub arrived: Instant,
     pub model: Option<Arc<ModelVersion>>,
@@ -47,7 +51,9 @@ impl Report {
         let gateway = client.gateway.clone();
         Report {
             gateway,
+            tenant: client.tenant.clone(),
             job,
+            reply_bytes: 0,
             arrived: Instant::now(),
             model,
             tries,
@@ -94,7 +100,11 @@ impl Report {
         let (model, waited) = (&self.job.head.model, self.arrived.elapsed().as_secs_f64());
         let sequence =
             self.job.head.sequence_id.as_ref().map(ToString::to_string).unwrap_or_default();
+        if let Some(status) = self.blame_limits(why, waited) {
+            return status;
+        }
         match why {
+            Refusal::NoTenant => tenants::left(),
             Refusal::NoModel => {
                 Status::unknown_model(Code::UNAVAILABLE, model, "has no available versions")
             }
@@ -121,6 +131,39 @@ impl Report {
                 "the server that was running the request to model '{model}' was lost, and the request cannot be repeated"
             )),
         }
+    }
+
+    /// A request that ran out of time because of its tenant's limits says so.
+    fn blame_limits(&self, why: Refusal, waited: f64) -> Option<Status> {
+        let (code, start) = match why {
+            Refusal::Deadline | Refusal::Hopeless => (Code::DEADLINE_EXCEEDED, "Deadline Exceeded"),
+            Refusal::QueueTimeout => (Code::UNAVAILABLE, "Request timeout expired"),
+            _ => return None,
+        };
+        let (gateway, tenant) = (&self.gateway, &self.tenant);
+        let limit = match self.waited_for? {
+            Wait::Cap => {
+                let status = gateway
+                    .dispatcher
+                    .with(|scheduler, now| scheduler.tenant_status(now, tenant.id));
+                format!(
+                    "is at its cap of {} GPUs (using {:.2})",
+                    gateway.roster.spec(tenant).cap?,
+                    status.gpus
+                )
+            }
+            Wait::SpareCapacity => {
+                "is opportunistic, and other tenants have kept the GPUs busy".into()
+            }
+            _ => return None,
+        };
+        let (tenant, model) = (&tenant.name, &self.job.head.model);
+        Some(Status::new(
+            code,
+            format!(
+                "{start}: tenant '{tenant}' {limit}, and the request to model '{model}' waited {waited:.3} s"
+            ),
+        ))
     }
 
     /// Seconds before the answering attempt was sent, and since.
@@ -153,7 +196,13 @@ impl Drop for Report {
         let now = Instant::now();
         let metrics =
             self.model.as_ref().map_or(&self.gateway.metrics.unknown_model, |model| &model.metrics);
-        metrics.count(self.job.transport, self.fate, self.split(now));
+        let (wait_seconds, backend_seconds) = self.split(now);
+        metrics.count(self.job.transport, self.fate, (wait_seconds, backend_seconds));
+        let (request_bytes, reply_bytes) = (self.job.bytes as u64, self.reply_bytes as u64);
+        let usage =
+            Usage { requests: 1, request_bytes, reply_bytes, wait_seconds, gpu_seconds: 0.0 };
+        let pool = self.attempt.as_ref().map(|(holder, _)| &*holder.pool);
+        self.gateway.usage.add(&self.tenant, self.model.as_deref(), pool, usage);
         self.gateway.tracer.record(self, now, &self.gateway.metrics);
     }
 }

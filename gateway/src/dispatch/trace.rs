@@ -61,6 +61,7 @@ impl Tracer {
         let line = json!({
             "format_version": FORMAT_VERSION,
             "id": cut(&head.id),
+            "tenant": report.tenant.name,
             "protocol": Transport::NAMES[report.job.transport as usize],
             "model": cut(&head.model),
             "version": report.model.as_ref().map(|model| model.version.as_str()),
@@ -92,7 +93,7 @@ fn write(file: File, lines: &mpsc::Receiver<String>) -> io::Result<()> {
     Ok(())
 }
 
-fn wait_name(wait: Wait) -> &'static str {
+pub fn wait_name(wait: Wait) -> &'static str {
     match wait {
         Wait::FullWindows => "full_windows",
         Wait::FasterServer => "faster_server",
@@ -103,5 +104,8 @@ fn wait_name(wait: Wait) -> &'static str {
         Wait::PreviousStep => "previous_step",
         Wait::Retry => "retry",
         Wait::Quarantine => "quarantine",
+        Wait::Cap => "cap",
+        Wait::Share => "share",
+        Wait::SpareCapacity => "spare_capacity",
     }
 }

@@ -16,6 +16,8 @@ use crate::control::{
     statistics,
 };
 
+pub const HEALTH_CHECK: &str = "/grpc.health.v1.Health/Check";
+
 pub async fn serve(call: Call, path: &str, reader: Reader, mut writer: Writer) {
     let work = async { answer(&call, path, &reader.only_message(&call.client).await?.bytes).await };
     if let Some(reply) = writer.unless_cancelled(work).await {
@@ -34,7 +36,7 @@ async fn answer(call: &Call, path: &str, message: &Rope) -> Result<Reply, Status
     Ok(match path {
         method!("ServerLive") => Reply::new(&ServerLiveResponse { live: true }),
         method!("ServerReady") => Reply::new(&ServerReadyResponse { ready: client.is_ready() }),
-        "/grpc.health.v1.Health/Check" => {
+        HEALTH_CHECK => {
             let status =
                 if client.is_ready() { ServingStatus::Serving } else { ServingStatus::NotServing };
             Reply::new(&HealthCheckResponse { status: status.into() })
@@ -60,7 +62,7 @@ async fn answer(call: &Call, path: &str, message: &Rope) -> Result<Reply, Status
         }
         method!("RepositoryIndex") => {
             match decode::<RepositoryIndexRequest>(message)?.repository_name.as_str() {
-                "" => Reply::new(&control::index(&view)),
+                "" => Reply::new(&control::index(client)?),
                 _ => {
                     return Err(Status::new(
                         Code::UNIMPLEMENTED,
@@ -70,10 +72,14 @@ async fn answer(call: &Call, path: &str, message: &Rope) -> Result<Reply, Status
             }
         }
         method!("RepositoryModelLoad") => {
-            forward(call, method!("RepositoryModelLoad"), message, Subject::Models, true).await?
+            let model = decode::<RepositoryModelLoadRequest>(message)?.model_name;
+            forward(call, method!("RepositoryModelLoad"), message, Subject::Model(&model), true)
+                .await?
         }
         method!("RepositoryModelUnload") => {
-            forward(call, method!("RepositoryModelUnload"), message, Subject::Models, true).await?
+            let model = decode::<RepositoryModelUnloadRequest>(message)?.model_name;
+            forward(call, method!("RepositoryModelUnload"), message, Subject::Model(&model), true)
+                .await?
         }
         method!("TraceSetting") => {
             let request: TraceSettingRequest = decode(message)?;

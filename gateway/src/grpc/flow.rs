@@ -12,9 +12,9 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
+use tidegate_protos::tls::Stream;
 
-use crate::memory::{Account, Lease, Outgoing};
+use crate::memory::{Account, Lease, Outgoing, Share};
 
 const BASE: usize = 65_535;
 /// 640 MB/s over a 50 ms path.
@@ -83,6 +83,11 @@ impl Flow {
         })))
     }
 
+    /// The connection's credit counts toward the tenant that used it last.
+    pub fn charge_to(&self, share: &Option<Arc<Share>>) {
+        self.0.lock().credit.charge_to(share);
+    }
+
     pub fn change(&self, from: Activity, to: Activity) {
         let state = &mut *self.0.lock();
         if state.paused == 0 {
@@ -143,7 +148,7 @@ impl Flow {
     /// Sets the connection's windows. Returns false if that must be tried again after a poll.
     pub fn apply(
         &self,
-        connection: &mut h2::server::Connection<TcpStream, Outgoing>,
+        connection: &mut h2::server::Connection<Stream, Outgoing>,
         cx: &Context,
     ) -> bool {
         let mut state = self.0.lock();

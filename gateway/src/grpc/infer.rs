@@ -12,17 +12,34 @@ use tidegate_protos::{
 
 use super::{Call, Reader, Writer, unparsable};
 use crate::{
+    client::Client,
     dispatch::{self, Ending, Exchange, Job, Leg, Served, Transport},
     memory::Body,
+    tenants::Alias,
 };
 
 /// A `ModelInferRequest` as it arrived, kept for every attempt.
 pub struct Outbound {
     pub headers: HeaderMap,
-    pub body: Body,
+    body: Body,
+    pub alias: Option<Box<Alias>>,
 }
 
 impl Outbound {
+    pub fn new(
+        client: &Client,
+        head: &RequestHead,
+        mut headers: HeaderMap,
+        body: Body,
+    ) -> Outbound {
+        let alias = Alias::of(&client.tenant, head.sequence_id.as_ref());
+        if alias.is_some() {
+            // The reply will have to be read.
+            headers.remove("grpc-accept-encoding");
+        }
+        Outbound { headers, body, alias }
+    }
+
     /// The last value of a field wins, so changes are appended and the tensors stay untouched.
     pub fn prepare(&self, leg: &Leg) -> (HeaderMap, Rope) {
         let mut headers = self.headers.clone();
@@ -33,8 +50,14 @@ impl Outbound {
             parameter_choice: Some(ParameterChoice::Int64Param(micros as i64)),
         });
         let changes = ModelInferRequest {
+            // The server then runs what was authorised, however the name was spelt.
+            model_name: leg.model.name.clone(),
             model_version: leg.model.version.to_string(),
-            parameters: timeout.map(|timeout| ("timeout".into(), timeout)).into_iter().collect(),
+            parameters: timeout
+                .map(|timeout| ("timeout".into(), timeout))
+                .into_iter()
+                .chain(self.alias.as_deref().map(Alias::as_parameter))
+                .collect(),
             ..Default::default()
         };
         let mut message = self.body.bytes.clone();
@@ -45,12 +68,20 @@ impl Outbound {
     pub async fn call(&self, path: &'static str, leg: &Leg) -> Result<Reply, CallError> {
         let channel = leg.holder.backend.channel().await?;
         let (headers, framed) = self.prepare(leg);
-        channel.unary(path, headers, framed, leg.reply_limit).await
+        let mut reply = channel.unary(path, headers, framed, leg.reply_limit).await?;
+        if let Some(alias) = &self.alias {
+            alias.restore_reply(&mut reply, path == method!("ModelStreamInfer"));
+        }
+        Ok(reply)
     }
 }
 
 impl Exchange for Outbound {
     type Reply = Reply;
+
+    fn size_of(reply: &Reply) -> usize {
+        reply.framed.len()
+    }
 
     async fn send(&self, leg: &Leg) -> Result<(Reply, Ending), CallError> {
         let reply = self.call(method!("ModelInfer"), leg).await?;
@@ -73,9 +104,15 @@ pub async fn unary(
 ) {
     let work = async {
         let body = reader.only_message(&client).await?;
-        let job = Job { head: scan(&body)?, transport: Transport::Grpc, began, timeout };
-        let Served { reply, report, .. } =
-            dispatch::serve(&client, job, Outbound { headers, body }).await;
+        let job = Job {
+            head: scan(&body)?,
+            bytes: body.bytes.len(),
+            transport: Transport::Grpc,
+            began,
+            timeout,
+        };
+        let outbound = Outbound::new(&client, &job.head, headers, body);
+        let Served { reply, report, .. } = dispatch::serve(&client, job, outbound).await;
         let mut reply = reply.unwrap_or_else(|failure| failure.status.into());
         report.add_server_timing(&mut reply.trailers);
         Ok::<_, Status>(reply)

@@ -7,6 +7,7 @@ mod infer;
 mod reader;
 mod reflection;
 mod stream;
+mod stream_message;
 mod writer;
 
 use std::{
@@ -20,11 +21,14 @@ use flow::Flow;
 use h2::{RecvStream, server::SendResponse};
 use http::{HeaderMap, Request, header};
 use reader::Reader;
-use tidegate_protos::{Code, Status, grpc::parse_timeout, method};
-use tokio::net::TcpStream;
+use tidegate_protos::{Code, Status, grpc::parse_timeout, method, tls::Stream};
 use writer::Writer;
 
-use crate::{gateway::Client, memory::Outgoing};
+use crate::{
+    client::{Client, Connection},
+    identity::Credential,
+    memory::Outgoing,
+};
 
 /// Frames are buffered whole before the budget sees them, so this is also a cost per connection.
 const MAX_FRAME: u32 = 256 * 1024;
@@ -43,7 +47,8 @@ struct Call {
     timeout: Option<Duration>,
 }
 
-pub async fn serve(client: Arc<Client>, stream: TcpStream) {
+pub async fn serve(peer: Arc<Connection>, stream: Stream) {
+    let client = &peer.stranger;
     let limits = client.gateway.config.load().limits;
     let handshake = h2::server::Builder::new()
         .initial_window_size(flow::WIDE_STREAM)
@@ -76,7 +81,7 @@ pub async fn serve(client: Arc<Client>, stream: TcpStream) {
         tokio::select! {
             biased;
             accepted = accept => match accepted {
-                Some(Ok((request, respond))) => drop(tokio::spawn(answer(client.clone(), flow.clone(), request, respond))),
+                Some(Ok((request, respond))) => drop(tokio::spawn(answer(peer.clone(), flow.clone(), request, respond))),
                 Some(Err(error)) => return tracing::debug!(client = %client.address, %error, "a gRPC connection failed"),
                 None => return,
             },
@@ -92,28 +97,39 @@ pub async fn serve(client: Arc<Client>, stream: TcpStream) {
 }
 
 async fn answer(
-    client: Arc<Client>,
+    peer: Arc<Connection>,
     flow: Arc<Flow>,
     request: Request<RecvStream>,
     respond: SendResponse<Outgoing>,
 ) {
     let (head, body) = request.into_parts();
     let mut headers = head.headers;
-    let writer = Writer::new(respond, &client.account);
-    let reader = match (&client.refusal, Reader::new(body, flow, &headers)) {
-        (Some(refusal), _) => return writer.reply(refusal.clone().into()),
-        (None, Err(status)) => return writer.reply(status.into()),
-        (None, Ok(reader)) => reader,
+    let (writer, credential) =
+        (Writer::new(respond, &peer.stranger.account), Credential::take(&mut headers));
+    let admitted = match (&peer.refusal, head.uri.path()) {
+        (Some(refusal), _) => Err(refusal.clone()),
+        (None, method!("ServerLive") | method!("ServerReady") | control::HEALTH_CHECK) => {
+            Ok(peer.stranger.clone())
+        }
+        (None, _) => {
+            peer.identify(&credential).await.inspect(|client| flow.charge_to(&client.tenant.memory))
+        }
     };
+    let (client, reader) =
+        match admitted.and_then(|client| Ok((client, Reader::new(body, flow, &headers)?))) {
+            Ok(admitted) => admitted,
+            Err(status) => return writer.reply(status.into()),
+        };
     let timeout = headers.remove("grpc-timeout").and_then(|value| parse_timeout(value.as_bytes()));
-    // Messages go on inflated and perhaps longer, and credentials are for the gateway alone.
+    // Messages go on inflated and perhaps longer.
     headers.remove("grpc-encoding");
     headers.remove(header::CONTENT_LENGTH);
-    headers.remove(header::AUTHORIZATION);
     let call = Call { client, headers, began: Instant::now(), timeout };
     match head.uri.path() {
         method!("ModelInfer") => infer::unary(call, reader, writer).await,
-        method!("ModelStreamInfer") => Box::pin(stream::relay(call, reader, writer)).await,
+        method!("ModelStreamInfer") => {
+            Box::pin(stream::relay(call, (&peer, &credential), reader, writer)).await
+        }
         "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo"
         | "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo" => {
             Box::pin(reflection::serve(call, reader, writer)).await

@@ -7,8 +7,8 @@ use tidegate_protos::{Code, Status, compression::Encoding, grpc::Prefix};
 
 use super::flow::{Activity, Flow};
 use crate::{
-    gateway::Client,
-    memory::{Body, Intake, Patience, Throttle},
+    client::Client,
+    memory::{Body, Patience, Throttle},
 };
 
 /// Reads the messages of one call.
@@ -82,8 +82,7 @@ impl Reader {
     }
 
     async fn read(&mut self, client: &Client, may_idle: bool) -> Result<Option<Body>, Status> {
-        let limits = client.gateway.config.load().limits;
-        let mut patience = Patience::new(limits.slow_peer);
+        let mut patience = Patience::new(client.gateway.config.load().limits.slow_peer);
         let (mut prefix, mut filled) = ([0; Prefix::LEN], 0);
         while filled < Prefix::LEN {
             if !self.fill((filled > 0 || !may_idle).then_some(&mut patience)).await? {
@@ -101,8 +100,7 @@ impl Reader {
             ));
         }
 
-        let mut intake =
-            Intake::new(&client.account, limits.message_size, Some(remaining), compressed)?;
+        let mut intake = client.intake(Some(remaining), compressed)?;
         let mut taken = Prefix::LEN;
         loop {
             let chunk = self.unread.split_to(self.unread.len().min(remaining));

@@ -36,7 +36,7 @@ struct State {
 }
 
 struct Waiter {
-    account: Arc<Account>,
+    owner: Owner,
     wanted: usize,
     to_finish: usize,
     grant: oneshot::Sender<Lease>,
@@ -55,6 +55,20 @@ pub struct Account {
     pub evicted: CancellationToken,
 }
 
+/// One tenant's part of the budget: its bodies and its credit, over all of its connections.
+#[derive(Default)]
+pub struct Share {
+    held: AtomicUsize,
+    settled: AtomicUsize,
+    credit: AtomicUsize,
+}
+
+#[derive(Clone)]
+struct Owner {
+    account: Arc<Account>,
+    share: Option<Arc<Share>>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Use {
     Partial,
@@ -66,7 +80,7 @@ enum Use {
 
 /// Bytes of the budget, returned on drop.
 pub struct Lease {
-    account: Arc<Account>,
+    owner: Owner,
     bytes: usize,
     purpose: Use,
 }
@@ -124,16 +138,19 @@ impl Budget {
 }
 
 impl State {
-    fn book(&mut self, account: &Account, purpose: Use, change: isize) {
+    fn book(&mut self, Owner { account, share }: &Owner, purpose: Use, change: isize) {
         let add = |counter: &AtomicUsize| counter.fetch_add(change as usize, Relaxed);
         self.used = self.used.wrapping_add_signed(change);
         if purpose == Use::Credit {
             self.credit = self.credit.wrapping_add_signed(change);
+            share.iter().for_each(|share| _ = add(&share.credit));
             return;
         }
         add(&account.held);
+        share.iter().for_each(|share| _ = add(&share.held));
         if purpose != Use::Partial {
             add(&account.settled);
+            share.iter().for_each(|share| _ = add(&share.settled));
         }
         if purpose == Use::Unsent {
             add(&account.unsent);
@@ -141,19 +158,29 @@ impl State {
         }
     }
 
-    /// A connection may hold as much as is still free, so one can never take all.
-    fn fits(&self, account: &Account, bytes: usize) -> bool {
+    /// A connection or tenant may hold as much as is still free, so one can never take all.
+    fn fits(&self, Owner { account, share }: &Owner, bytes: usize) -> bool {
         self.used + bytes <= self.general
             && account.held.load(Relaxed) <= (self.general - self.used).max(self.general / 64)
+            && share
+                .as_ref()
+                .is_none_or(|share| share.held.load(Relaxed) <= self.general - self.used)
+    }
+
+    fn has_credit_for(&self, owner: &Owner, bytes: usize) -> bool {
+        let left = (self.general / 4).saturating_sub(self.credit);
+        bytes <= left && owner.share.as_ref().is_none_or(|share| share.credit.load(Relaxed) <= left)
     }
 
     fn serve_waiters(&mut self) -> Vec<(oneshot::Sender<Lease>, Lease)> {
         let (mut granted, mut position) = (Vec::new(), 0);
         while let Some(waiter) = self.waiters.get(position) {
-            let is_stuck = waiter.account.settled.load(Relaxed) == 0;
+            let Owner { account, share } = &waiter.owner;
+            let is_stuck =
+                share.as_ref().map_or(&account.settled, |share| &share.settled).load(Relaxed) == 0;
             let (bytes, purpose) = if waiter.grant.is_closed() {
                 (0, Use::Partial)
-            } else if self.fits(&waiter.account, waiter.wanted) {
+            } else if self.fits(&waiter.owner, waiter.wanted) {
                 (waiter.wanted, Use::Partial)
             } else if !is_stuck {
                 position += 1;
@@ -164,10 +191,10 @@ impl State {
                 // The reserve is kept for the first in line, or a large message would wait forever.
                 break;
             };
-            let Some(Waiter { account, grant, .. }) = self.waiters.remove(position) else { break };
+            let Some(Waiter { owner, grant, .. }) = self.waiters.remove(position) else { break };
             if bytes > 0 {
-                self.book(&account, purpose, bytes as isize);
-                granted.push((grant, Lease { account, bytes, purpose }));
+                self.book(&owner, purpose, bytes as isize);
+                granted.push((grant, Lease { owner, bytes, purpose }));
             }
         }
         granted
@@ -176,15 +203,16 @@ impl State {
 
 impl Account {
     fn lease(self: &Arc<Self>, purpose: Use, bytes: usize) -> Lease {
-        let mut lease = Lease { account: self.clone(), bytes: 0, purpose };
+        let mut lease =
+            Lease { owner: Owner { account: self.clone(), share: None }, bytes: 0, purpose };
         if bytes > 0 {
             lease.rebook(purpose, bytes);
         }
         lease
     }
 
-    pub fn for_body(self: &Arc<Self>) -> Lease {
-        self.lease(Use::Partial, 0)
+    pub fn for_body(self: &Arc<Self>, share: Option<Arc<Share>>) -> Lease {
+        Lease { owner: Owner { account: self.clone(), share }, bytes: 0, purpose: Use::Partial }
     }
 
     pub fn for_credit(self: &Arc<Self>) -> Lease {
@@ -233,27 +261,37 @@ impl Lease {
         self.bytes
     }
 
+    pub fn charge_to(&mut self, share: &Option<Arc<Share>>) {
+        if self.owner.share.as_ref().map(Arc::as_ptr) != share.as_ref().map(Arc::as_ptr) {
+            let budget = self.owner.account.budget.clone();
+            let mut state = budget.state.lock();
+            state.book(&self.owner, self.purpose, -(self.bytes as isize));
+            self.owner.share = share.clone();
+            state.book(&self.owner, self.purpose, self.bytes as isize);
+        }
+    }
+
     fn rebook(&mut self, purpose: Use, bytes: usize) {
         let frees_a_reply = self.purpose == Use::Unsent && self.bytes > 0;
         // Waking every clogged client for each reply of the others would cost more than they do.
-        let was_clogged = frees_a_reply && self.account.is_clogged();
-        self.account.budget.update(|state| {
-            state.book(&self.account, self.purpose, -(self.bytes as isize));
-            state.book(&self.account, purpose, bytes as isize);
+        let was_clogged = frees_a_reply && self.owner.account.is_clogged();
+        self.owner.account.budget.update(|state| {
+            state.book(&self.owner, self.purpose, -(self.bytes as isize));
+            state.book(&self.owner, purpose, bytes as isize);
         });
-        if was_clogged && !self.account.is_clogged() {
-            self.account.budget.sent.notify_waiters();
+        if was_clogged && !self.owner.account.is_clogged() {
+            self.owner.account.budget.sent.notify_waiters();
         }
         (self.purpose, self.bytes) = (purpose, bytes);
     }
 
     /// Adds `bytes` if they are free. Waiters that could use them would have had them already.
     pub fn try_grow(&mut self, bytes: usize) -> bool {
-        let mut state = self.account.budget.state.lock();
-        let fits = state.fits(&self.account, bytes)
-            && (self.purpose != Use::Credit || state.credit + bytes <= state.general / 4);
+        let mut state = self.owner.account.budget.state.lock();
+        let fits = state.fits(&self.owner, bytes)
+            && (self.purpose != Use::Credit || state.has_credit_for(&self.owner, bytes));
         if fits {
-            state.book(&self.account, self.purpose, bytes as isize);
+            state.book(&self.owner, self.purpose, bytes as isize);
             self.bytes += bytes;
         }
         fits
@@ -262,8 +300,8 @@ impl Lease {
     /// Waits in line for `wanted` more bytes, or else for all that the body needs `to_finish`.
     pub async fn grow(&mut self, wanted: usize, to_finish: usize) {
         let (grant, granted) = oneshot::channel();
-        let waiter = Waiter { account: self.account.clone(), wanted, to_finish, grant };
-        self.account.budget.update(|state| state.waiters.push_back(waiter));
+        let waiter = Waiter { owner: self.owner.clone(), wanted, to_finish, grant };
+        self.owner.account.budget.update(|state| state.waiters.push_back(waiter));
         if let Ok(mut more) = granted.await {
             self.rebook(more.purpose, self.bytes);
             self.bytes += std::mem::take(&mut more.bytes);
@@ -281,7 +319,7 @@ impl Lease {
 
     /// The credit that this connection may keep between messages: a part of what others have left.
     pub fn standing_allowance(&self) -> usize {
-        let state = self.account.budget.state.lock();
+        let state = self.owner.account.budget.state.lock();
         let left = (state.general / 5).saturating_sub(state.credit - self.bytes);
         if state.waiters.is_empty() { left / 8 } else { 0 }
     }

@@ -1,6 +1,6 @@
 //! Collects one request body, for any protocol: within the budget, inflated, and in good time.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
 use tidegate_protos::{
@@ -9,7 +9,7 @@ use tidegate_protos::{
 };
 use tokio::time::Instant;
 
-use super::{Account, Lease};
+use super::Lease;
 
 /// What a request costs besides its bytes: its task, its headers, and the slack of read buffers.
 const OVERHEAD: usize = 8 * 1024;
@@ -41,7 +41,7 @@ pub struct Intake {
 impl Intake {
     /// `declared` is the length on the wire.
     pub fn new(
-        account: &Arc<Account>,
+        lease: Lease,
         limit: usize,
         declared: Option<usize>,
         compressed: bool,
@@ -51,7 +51,7 @@ impl Intake {
         }
         Ok(Intake {
             bytes: Rope::default(),
-            lease: account.for_body(),
+            lease,
             most: declared.filter(|_| !compressed).unwrap_or(limit),
             inflater: compressed.then(Box::default),
         })

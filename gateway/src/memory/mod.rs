@@ -6,6 +6,6 @@ mod outgoing;
 #[cfg(test)]
 mod tests;
 
-pub use budget::{Account, Budget, Lease};
+pub use budget::{Account, Budget, Lease, Share};
 pub use intake::{Body, Intake, Patience, Throttle};
 pub use outgoing::Outgoing;

@@ -27,7 +27,8 @@ fn budget(memory: usize, message_size: usize) -> Arc<Budget> {
 async fn declaring_a_large_body_holds_little() {
     let budget = budget(512 * MIB, 256 * MIB);
     let mut intake =
-        Intake::new(&budget.open_account(), 256 * MIB, Some(256 * MIB), false).unwrap();
+        Intake::new(budget.open_account().for_body(None), 256 * MIB, Some(256 * MIB), false)
+            .unwrap();
     assert_eq!(budget.used(), 0);
     intake.push(vec![0; 1000].into(), &mut ()).await.unwrap();
     assert_eq!(budget.used(), 4000);
@@ -46,7 +47,7 @@ async fn interleaved_bodies_of_many_times_the_budget_all_finish_within_it() {
         let (budget, account, chunk) =
             (budget.clone(), accounts[index % 20].clone(), chunk.clone());
         async move {
-            let mut intake = Intake::new(&account, limit, declared, false).unwrap();
+            let mut intake = Intake::new(account.for_body(None), limit, declared, false).unwrap();
             for _ in 0..chunks.min(gives_up_at) {
                 intake.push(chunk.clone(), &mut ()).await.unwrap();
                 assert!(budget.used() <= memory + MIB, "{} bytes in use", budget.used());
@@ -65,7 +66,7 @@ async fn interleaved_bodies_of_many_times_the_budget_all_finish_within_it() {
 async fn one_connection_cannot_take_all() {
     let budget = budget(72 * MIB, 8 * MIB);
     let read = |account: &Arc<Account>| {
-        let mut intake = Intake::new(account, MIB, Some(MIB), false).unwrap();
+        let mut intake = Intake::new(account.for_body(None), MIB, Some(MIB), false).unwrap();
         intake.push(vec![0; MIB].into(), &mut ()).now_or_never().map(|_| intake.finish().unwrap())
     };
     let hog = budget.open_account();
@@ -75,10 +76,25 @@ async fn one_connection_cannot_take_all() {
 }
 
 #[tokio::test]
+async fn one_tenant_cannot_take_all_by_opening_connections() {
+    let budget = budget(72 * MIB, 8 * MIB);
+    let read = |share: &Arc<Share>| {
+        let lease = budget.open_account().for_body(Some(share.clone()));
+        let mut intake = Intake::new(lease, MIB, Some(MIB), false).unwrap();
+        intake.push(vec![0; MIB].into(), &mut ()).now_or_never().map(|_| intake.finish().unwrap())
+    };
+    let floods = [(); 3].map(|()| {
+        let share = Arc::default();
+        std::iter::from_fn(|| read(&share)).collect::<Vec<_>>()
+    });
+    assert_eq!(floods.each_ref().map(Vec::len), [32, 16, 8]);
+}
+
+#[tokio::test]
 async fn the_limit_holds_after_inflation() {
+    let account = budget(4 * MIB, MIB).open_account();
     let bomb = Encoding::Gzip.compress(vec![0; 2 * MIB].into()).unwrap();
-    let mut intake =
-        Intake::new(&budget(4 * MIB, MIB).open_account(), MIB, Some(bomb.len()), true).unwrap();
+    let mut intake = Intake::new(account.for_body(None), MIB, Some(bomb.len()), true).unwrap();
     assert_eq!(intake.push(bomb.into(), &mut ()).await.unwrap_err().code, Code::RESOURCE_EXHAUSTED);
 }
 

@@ -2,6 +2,7 @@
 //! which bounds the labels and spares requests any lookup.
 
 mod scrape;
+mod tenants;
 mod upstream;
 
 use std::{
@@ -12,12 +13,14 @@ use std::{
 use parking_lot::Mutex;
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts};
 pub use scrape::scrape;
+pub use tenants::visible_to;
 use tidegate_scheduler::{Dispatch, Outcome};
 #[cfg(feature = "fuzzing")]
 pub use upstream::fuzz;
 
 use crate::dispatch::Transport;
 
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 const VALID: &str = "the metric's name and labels are valid";
 /// Seconds, from a loopback call to the 300 s that CMS jobs wait.
 const BUCKETS: [f64; 15] =
@@ -49,6 +52,7 @@ pub struct Metrics {
     pub reloads: IntCounterVec,
     pub connections: IntGauge,
     pub connections_refused: IntCounter,
+    pub unauthenticated: IntCounter,
     pub readers_evicted: IntCounter,
     pub trace_dropped: IntCounter,
     upstream: upstream::Cache,
@@ -136,6 +140,11 @@ impl Default for Metrics {
             connections_refused: counter(
                 "connections_refused_total",
                 "Connections over the limit.",
+                &[],
+            ),
+            unauthenticated: counter(
+                "unauthenticated_total",
+                "Calls refused for a missing or wrong credential.",
                 &[],
             ),
             readers_evicted: counter(

@@ -13,7 +13,7 @@ pub async fn scrape(gateway: &Gateway) -> String {
     text
 }
 
-fn add(registry: &Registry, metric: &(impl Collector + Clone + 'static)) {
+pub fn add(registry: &Registry, metric: &(impl Collector + Clone + 'static)) {
     // Fails only for a twin, which adds nothing.
     let _ = registry.register(Box::new(metric.clone()));
 }
@@ -24,6 +24,7 @@ fn collect(gateway: &Gateway) -> Registry {
         &metrics.rescues,
         &metrics.migrations,
         &metrics.connections_refused,
+        &metrics.unauthenticated,
         &metrics.readers_evicted,
         &metrics.trace_dropped,
     ] {
@@ -44,16 +45,28 @@ fn collect(gateway: &Gateway) -> Registry {
         .filter_map(Weak::upgrade)
         .for_each(|lane| add(&registry, &lane.requests));
     add_state(&registry, gateway);
+    super::tenants::add_tenants(&registry, gateway);
     registry
 }
 
+/// Registers a gauge, and returns what sets its series.
+pub fn gauge(
+    registry: &Registry,
+    name: &str,
+    help: &str,
+    labels: &[&str],
+) -> impl Fn(&[&str], f64) + use<> {
+    let gauge = GaugeVec::new(options(name, help, &[]), labels).expect(VALID);
+    add(registry, &gauge);
+    move |values: &[&str], value: f64| gauge.with_label_values(values).set(value)
+}
+
+pub fn flag(is_set: bool) -> f64 {
+    u8::from(is_set).into()
+}
+
 fn add_state(registry: &Registry, gateway: &Gateway) {
-    let gauge = |name, help, labels: &[&str]| {
-        let gauge = GaugeVec::new(options(name, help, &[]), labels).expect(VALID);
-        add(registry, &gauge);
-        move |values: &[&str], value: f64| gauge.with_label_values(values).set(value)
-    };
-    let flag = |is_set: bool| f64::from(u8::from(is_set));
+    let gauge = |name, help, labels: &[&str]| gauge(registry, name, help, labels);
     gauge("memory_used_bytes", "Bytes charged to the memory budget.", &[])(
         &[],
         gateway.budget.used() as f64,

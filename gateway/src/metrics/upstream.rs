@@ -44,7 +44,8 @@ impl Cache {
 }
 
 async fn fetch(backend: &Backend) -> Option<(&Backend, String)> {
-    let pool = HttpPool::new(backend.config.load().metrics.clone(), 1);
+    let pool =
+        HttpPool::new(backend.config.load().metrics.clone(), backend.http.tls.load_full(), 1);
     let response =
         tokio::time::timeout(TIMEOUT, pool.get("/metrics", LARGEST_PAGE)).await.ok()?.ok()?;
     response

@@ -13,31 +13,32 @@ use std::{
 use http::Request;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
+use tidegate_protos::tls::Stream;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
     time::Sleep,
 };
 
 use super::Response;
-use crate::gateway::Client;
+use crate::client::Connection;
 
 /// The most that a connection buffers outside the budget. It also bounds a request's headers.
 const READ_BUFFER: usize = 64 * 1024;
 
 pub async fn serve<F>(
-    client: Arc<Client>,
-    stream: TcpStream,
-    answer: fn(Arc<Client>, Request<Incoming>) -> F,
+    peer: Arc<Connection>,
+    stream: Stream,
+    answer: fn(Arc<Connection>, Request<Incoming>) -> F,
 ) where
     F: Future<Output = Response>,
 {
+    let client = &peer.stranger;
     let limit = client.gateway.config.load().limits.slow_peer;
     let phase = Arc::new(AtomicU64::new(0));
     let io = HeadTimer { stream, phase: phase.clone(), limit, running: None };
     let service = service_fn(|request| {
         phase.fetch_add(1, Relaxed);
-        let (answered, phase) = (answer(client.clone(), request), phase.clone());
+        let (answered, phase) = (answer(peer.clone(), request), phase.clone());
         async move {
             let response = answered.await;
             phase.fetch_add(1, Relaxed);
@@ -49,7 +50,7 @@ pub async fn serve<F>(
         .max_buf_size(READ_BUFFER)
         .title_case_headers(true)
         .auto_date_header(false)
-        .keep_alive(client.refusal.is_none());
+        .keep_alive(peer.refusal.is_none());
     let mut connection = pin!(builder.serve_connection(TokioIo::new(io), service));
     // A connection that was accepted during shutdown gets its one answer.
     let is_late = client.gateway.draining.is_cancelled();
@@ -64,7 +65,7 @@ pub async fn serve<F>(
 /// Limits the time from a request's first byte to the end of its headers. hyper's own timer
 /// would also cut off a client that is merely idle.
 struct HeadTimer {
-    stream: TcpStream,
+    stream: Stream,
     /// Odd while a request is being answered.
     phase: Arc<AtomicU64>,
     limit: Duration,

@@ -15,12 +15,12 @@ use tidegate_protos::{
 use super::{Response, read, relay, respond, status_of, to_forward};
 use crate::{
     backend::Backend,
+    client::Client,
     control::{
         self,
         fan_out::{self, Subject},
         statistics,
     },
-    gateway::Client,
 };
 
 /// Settings and index requests are a few keys. Parsing a larger one would multiply its size.
@@ -49,7 +49,7 @@ pub async fn serve(
         Route::Ready => return Ok(bare(client.is_ready())),
         Route::ServerMetadata => json::encode(&control::server_metadata(client)),
         Route::Index => match options(body)?.get("ready") {
-            None | Some(Value::Bool(_)) => json::encode_index(&control::index(&view)),
+            None | Some(Value::Bool(_)) => json::encode_index(&control::index(client)?),
             Some(_) => {
                 return Err(Status::new(
                     Code::INTERNAL,
@@ -58,8 +58,8 @@ pub async fn serve(
             }
         },
         Route::AllStatistics => json::encode_statistics(&statistics::merged(client, "", "").await?),
-        Route::Load(_) | Route::Unload(_) => {
-            return forward(client, &head, body, Subject::Models, true).await;
+        Route::Load(model) | Route::Unload(model) => {
+            return forward(client, &head, body, Subject::Model(&model), true).await;
         }
         Route::Logging | Route::Trace(None) => {
             return forward(client, &head, body, Subject::Settings(""), changes_settings()).await;

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc, time::Instant};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http::{HeaderMap, Method};
+use http::{HeaderMap, Method, header};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Frame, Incoming};
 use tidegate_protos::{
@@ -13,15 +13,15 @@ use tidegate_protos::{
     rest::{JSON_LENGTH, ModelAction},
     scan::{RequestHead, ScanError, scan_json},
 };
-use tidegate_scheduler::Outcome;
 
 use super::{Response, error, read, relay, status_of, strip_hop_headers, to_forward};
 use crate::{
     backend::HttpCall,
     catalog::leading_integer,
+    client::Client,
     dispatch::{self, Ending, Exchange, Flight, Job, Leg, Report, Served, Transport},
-    gateway::Client,
     memory::{Body, Outgoing},
+    tenants::Alias,
 };
 
 /// A request as it arrived. Generation, unlike a batch, stops when its client goes.
@@ -30,6 +30,7 @@ struct Outbound<const GENERATES: bool> {
     headers: HeaderMap,
     body: Body,
     timeout_at: Option<Range<usize>>,
+    alias: Option<Box<Alias>>,
 }
 
 enum Answer {
@@ -41,6 +42,13 @@ enum Answer {
 impl<const GENERATES: bool> Exchange for Outbound<GENERATES> {
     type Reply = Answer;
     const CANCELS: bool = GENERATES;
+
+    fn size_of(reply: &Answer) -> usize {
+        match reply {
+            Answer::Whole(response) => response.body().len(),
+            Answer::Events(first, _) => first.len(),
+        }
+    }
 
     async fn send(&self, leg: &Leg) -> Result<(Answer, Ending), CallError> {
         let mut body = self.body.bytes.clone();
@@ -55,10 +63,29 @@ impl<const GENERATES: bool> Exchange for Outbound<GENERATES> {
             let first = call.chunk().await?.unwrap_or_default();
             return Ok((Answer::Events(first, call), Ending::Streaming));
         }
-        let response = call.collect(leg.reply_limit).await?;
+        let mut response = call.collect(leg.reply_limit).await?;
+        self.alias.iter().for_each(|alias| restore(alias, &mut response));
         let ending = Ending::Status(status_of(&response));
         Ok((Answer::Whole(response), ending))
     }
+}
+
+/// Changes the JSON part of a body, and keeps the header that gives its length true.
+fn edit_json(headers: &mut HeaderMap, body: &mut Rope, edit: impl FnOnce(Rope) -> Rope) {
+    let given = headers.get(JSON_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
+    let mut json = edit(body.split_to(given.unwrap_or(body.len())));
+    if given.is_some() {
+        headers.insert(JSON_LENGTH, json.len().into());
+    }
+    json.append(std::mem::take(body));
+    *body = json;
+}
+
+fn restore(alias: &Alias, response: &mut http::Response<Rope>) {
+    let (is_error, mut body) =
+        (!response.status().is_success(), std::mem::take(response.body_mut()));
+    edit_json(response.headers_mut(), &mut body, |json| alias.restore_json(json, is_error));
+    *response.body_mut() = body;
 }
 
 pub async fn serve(
@@ -69,23 +96,39 @@ pub async fn serve(
     body: &mut Incoming,
 ) -> Result<Response, Status> {
     let began = Instant::now();
-    let body = read(client, &headers, body).await?;
+    let mut body = read(client, &headers, body).await?;
     let mut headers = to_forward(headers);
     let mut head = scan(client, action, &mut headers, &body.bytes)?;
+    let (bytes, alias) = (body.bytes.len(), Alias::of(&client.tenant, head.sequence_id.as_ref()));
+    if let Some((alias, at)) = alias.as_ref().zip(head.sequence_id_at.take()) {
+        edit_json(&mut headers, &mut body.bytes, |mut json| {
+            json.replace(at, alias.as_json().into());
+            json
+        });
+        head.timeout_at = scan(client, action, &mut headers, &body.bytes)?.timeout_at;
+        // The reply will have to be read.
+        headers.remove(header::ACCEPT_ENCODING);
+    }
     let timeout_at = head.timeout_at.take();
     let job = Job {
         head: RequestHead { model, version, ..head },
+        bytes,
         transport: Transport::Http,
         began,
         timeout: None,
     };
     Ok(match action {
         ModelAction::Infer => {
-            exchange(client, job, Outbound::<false> { action, headers, body, timeout_at }).await
+            exchange(client, job, Outbound::<false> { action, headers, body, timeout_at, alias })
+                .await
         }
         _ => {
-            Box::pin(exchange(client, job, Outbound::<true> { action, headers, body, timeout_at }))
-                .await
+            Box::pin(exchange(
+                client,
+                job,
+                Outbound::<true> { action, headers, body, timeout_at, alias },
+            ))
+            .await
         }
     })
 }
@@ -97,7 +140,10 @@ fn scan(
     body: &Rope,
 ) -> Result<RequestHead, Status> {
     let mut json_len = body.len();
-    if let Some(value) = headers.get(JSON_LENGTH).filter(|_| action == ModelAction::Infer) {
+    if action != ModelAction::Infer {
+        headers.remove(JSON_LENGTH);
+    }
+    if let Some(value) = headers.get(JSON_LENGTH) {
         let given = value.to_str().ok().and_then(leading_integer).unwrap_or(0);
         let out_of_range = || {
             Status::invalid(format!(
@@ -132,11 +178,12 @@ async fn exchange<const GENERATES: bool>(
     job: Job,
     outbound: Outbound<GENERATES>,
 ) -> Response {
+    let alias = outbound.alias.clone();
     let Served { reply, report, flight } = dispatch::serve(client, job, outbound).await;
     let mut response = match reply {
         Ok(Answer::Whole(response)) => relay(client, response),
         Ok(Answer::Events(first, call)) => {
-            return Events { client: client.clone(), call, flight, report }.respond(first);
+            return Events { client: client.clone(), call, flight, report, alias }.respond(first);
         }
         Err(failure) => error(client, &failure.status),
     };
@@ -151,6 +198,7 @@ struct Events<E: Exchange> {
     /// `None` after the end.
     flight: Option<Flight<E>>,
     report: Report,
+    alias: Option<Box<Alias>>,
 }
 
 impl<E: Exchange> Events<E> {
@@ -158,30 +206,30 @@ impl<E: Exchange> Events<E> {
         let mut head = self.call.head.clone();
         strip_hop_headers(&mut head.headers);
         self.report.add_server_timing(&mut head.headers);
-        let account = self.client.account.clone();
+        let (account, alias) = (self.client.account.clone(), self.alias.clone());
         let rest =
             stream::unfold(self, |mut events| async { Some((events.next().await?, events)) });
-        let frames = stream::iter([first])
-            .chain(rest)
-            .map(move |chunk| Ok(Frame::data(Outgoing::new(chunk.into(), &account))));
+        let frames = stream::iter([first]).chain(rest).map(move |chunk| {
+            let is_error = chunk.starts_with(b"data: {\"error\"");
+            let chunk =
+                alias.iter().fold(chunk.into(), |chunk, alias| alias.restore_json(chunk, is_error));
+            Ok(Frame::data(Outgoing::new(chunk, &account)))
+        });
         Response::from_parts(head, StreamBody::new(frames).boxed_unsync())
     }
 
     async fn next(&mut self) -> Option<Bytes> {
         let flight = self.flight.as_mut()?;
         let next = tokio::select! {
-            chunk = self.call.chunk() => chunk.map_err(|error| Status::unavailable(format!("the server was lost in mid-reply: {error}"))),
+            chunk = self.call.chunk() => chunk.map_err(|error| dispatch::lost_in_mid_reply(&error)),
             why = flight.interrupted() => Err(self.report.explain(why)),
         };
-        let (outcome, last) = match next {
-            Ok(Some(chunk)) => return Some(chunk),
-            Ok(None) => (Outcome::Served, None),
-            Err(status) => {
-                self.report.refused(&status);
-                (Outcome::Failed, Some([b"data: ", &status.to_json()[..], b"\n\n"].concat().into()))
-            }
-        };
-        self.flight.take()?.complete(outcome);
-        last
+        if let Ok(Some(chunk)) = next {
+            self.report.reply_bytes += chunk.len();
+            return Some(chunk);
+        }
+        let status = next.err().unwrap_or(Status::OK);
+        self.flight.take()?.complete(&status, &mut self.report);
+        (!status.is_ok()).then(|| [b"data: ", &status.to_json()[..], b"\n\n"].concat().into())
     }
 }

@@ -7,7 +7,7 @@ mod infer;
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 pub use connection::serve;
-use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, header, request::Parts};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::body::{Body as _, Incoming};
 use tidegate_protos::{
@@ -17,45 +17,52 @@ use tidegate_protos::{
 };
 
 use crate::{
-    gateway::Client,
-    memory::{Body, Intake, Outgoing, Patience},
+    client::{Client, Connection},
+    identity::Credential,
+    memory::{Body, Outgoing, Patience},
     metrics,
 };
 
-type Response = http::Response<UnsyncBoxBody<Outgoing, Infallible>>;
+pub type Response = http::Response<UnsyncBoxBody<Outgoing, Infallible>>;
 
 /// Closing on a client that is still sending would reset the connection before it reads the error.
 const LINGER: Duration = Duration::from_secs(5);
 
-pub async fn answer(client: Arc<Client>, request: Request<Incoming>) -> Response {
+pub async fn answer(peer: Arc<Connection>, request: Request<Incoming>) -> Response {
     let (head, mut body) = request.into_parts();
-    let route = match Route::parse(head.uri.path()).filter(|route| exists(&client, route)) {
-        Some(route) if route.allows(&head.method) => Ok(route),
-        Some(_) => Err(failure(&client, StatusCode::METHOD_NOT_ALLOWED, "Method Not Allowed")),
-        None => Err(failure(&client, StatusCode::NOT_FOUND, "Not Found")),
-    };
-    let answered = match (route, &client.refusal) {
-        (Err(response), _) => Ok(response),
-        (Ok(route), Some(refusal)) if !matches!(route, Route::Live | Route::Ready) => {
-            Err(refusal.clone())
-        }
-        (
-            Ok(Route::Model {
-                name,
-                version,
-                action:
-                    action @ (ModelAction::Infer | ModelAction::Generate | ModelAction::GenerateStream),
-            }),
-            _,
-        ) => infer::serve(&client, (name, version), action, head.headers, &mut body).await,
-        (Ok(route), _) => Box::pin(control::serve(&client, route, head, &mut body)).await,
-    };
+    let answered = route(&peer, head, &mut body).await;
     if !body.is_end_stream() {
         tokio::spawn(tokio::time::timeout(LINGER, async move {
             while let Some(Ok(_)) = body.frame().await {}
         }));
     }
-    answered.unwrap_or_else(|status| error(&client, &status))
+    answered.unwrap_or_else(|status| error(&peer.stranger, &status))
+}
+
+async fn route(
+    peer: &Connection,
+    mut head: Parts,
+    body: &mut Incoming,
+) -> Result<Response, Status> {
+    let (route, credential) = (Route::parse(head.uri.path()), Credential::take(&mut head.headers));
+    let client = match (&route, &peer.refusal) {
+        (Some(Route::Live | Route::Ready), _) => peer.stranger.clone(),
+        (_, Some(refusal)) => return Err(refusal.clone()),
+        _ => peer.identify(&credential).await?,
+    };
+    match route.filter(|route| exists(&client, route)) {
+        None => Ok(failure(&client, StatusCode::NOT_FOUND, "Not Found")),
+        Some(route) if !route.allows(&head.method) => {
+            Ok(failure(&client, StatusCode::METHOD_NOT_ALLOWED, "Method Not Allowed"))
+        }
+        Some(Route::Model {
+            name,
+            version,
+            action:
+                action @ (ModelAction::Infer | ModelAction::Generate | ModelAction::GenerateStream),
+        }) => infer::serve(&client, (name, version), action, head.headers, body).await,
+        Some(route) => Box::pin(control::serve(&client, route, head, body)).await,
+    }
 }
 
 /// Triton's routes take only numbers as versions. Other servers' tags are routes while they are served.
@@ -65,29 +72,37 @@ fn exists(client: &Client, route: &Route) -> bool {
         || client.view().versions_of(name).any(|model| model.version.as_str() == version)
 }
 
-pub async fn answer_scrape(client: Arc<Client>, request: Request<Incoming>) -> Response {
+pub async fn answer_scrape(peer: Arc<Connection>, mut request: Request<Incoming>) -> Response {
+    let (stranger, credential) = (&*peer.stranger, Credential::take(request.headers_mut()));
     match (request.uri().path(), request.method()) {
-        ("/metrics", &Method::GET) => {
-            let text = metrics::scrape(&client.gateway).await;
-            respond(
-                &client,
-                StatusCode::OK,
-                "text/plain; version=0.0.4; charset=utf-8",
-                text.into_bytes(),
-            )
+        ("/metrics", &Method::GET) => {}
+        ("/metrics", _) => {
+            return failure(stranger, StatusCode::METHOD_NOT_ALLOWED, "Method Not Allowed");
         }
-        ("/metrics", _) => failure(&client, StatusCode::METHOD_NOT_ALLOWED, "Method Not Allowed"),
-        _ => failure(&client, StatusCode::NOT_FOUND, "Not Found"),
+        _ => return failure(stranger, StatusCode::NOT_FOUND, "Not Found"),
     }
+    let sees_all = stranger.gateway.config.load().identities.is_none()
+        || peer.is_local && !credential.is_given();
+    let page = match sees_all {
+        true => metrics::scrape(&stranger.gateway).await,
+        false => match peer.identify(&credential).await {
+            Ok(client) => metrics::visible_to(&client, &metrics::scrape(&client.gateway).await),
+            Err(status) => return error(stranger, &status),
+        },
+    };
+    respond(stranger, StatusCode::OK, metrics::CONTENT_TYPE, page.into_bytes())
 }
 
-async fn read(client: &Client, headers: &HeaderMap, body: &mut Incoming) -> Result<Body, Status> {
+pub async fn read(
+    client: &Client,
+    headers: &HeaderMap,
+    body: &mut Incoming,
+) -> Result<Body, Status> {
     let limits = client.gateway.config.load().limits;
     let encoding = Encoding::from_header(headers.get(header::CONTENT_ENCODING));
     let encoding = encoding.map_err(|error| Status::new(Code::UNIMPLEMENTED, error.to_string()))?;
     let declared = body.size_hint().exact().map(|len| usize::try_from(len).unwrap_or(usize::MAX));
-    let mut intake =
-        Intake::new(&client.account, limits.message_size, declared, encoding.is_some())?;
+    let mut intake = client.intake(declared, encoding.is_some())?;
     let mut patience = Patience::new(limits.slow_peer);
     while let Some(frame) = patience.wait(body.frame()).await? {
         if let Ok(chunk) = frame
@@ -119,12 +134,7 @@ fn strip_hop_headers(headers: &mut HeaderMap) {
 /// A request's headers as a server gets them. Bodies go on inflated.
 fn to_forward(mut headers: HeaderMap) -> HeaderMap {
     strip_hop_headers(&mut headers);
-    for name in [
-        header::CONTENT_ENCODING,
-        header::EXPECT,
-        header::AUTHORIZATION,
-        header::PROXY_AUTHORIZATION,
-    ] {
+    for name in [header::CONTENT_ENCODING, header::EXPECT] {
         headers.remove(name);
     }
     headers
@@ -135,7 +145,7 @@ fn relay(client: &Client, mut response: http::Response<Rope>) -> Response {
     response.map(|body| Full::new(Outgoing::new(body, &client.account)).boxed_unsync())
 }
 
-fn respond(
+pub fn respond(
     client: &Client,
     status: StatusCode,
     content_type: &'static str,
@@ -147,8 +157,13 @@ fn respond(
     relay(client, response)
 }
 
-fn failure(client: &Client, status: StatusCode, message: &str) -> Response {
-    respond(client, status, "application/json", Status::invalid(message).to_json())
+pub fn failure(client: &Client, status: StatusCode, message: &str) -> Response {
+    let mut response =
+        respond(client, status, "application/json", Status::invalid(message).to_json());
+    if status == StatusCode::UNAUTHORIZED {
+        response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    response
 }
 
 fn error(client: &Client, status: &Status) -> Response {

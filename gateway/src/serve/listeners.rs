@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Workers;
-use crate::config::{Config, ConfigError, Endpoint, Listen, Protocol};
+use crate::config::{Config, ConfigError, Endpoint, Listen, Origin, Protocol};
 
 /// Thousands of jobs start together. The kernel lowers this to its own limit.
 const BACKLOG: u32 = 65_535;
@@ -42,27 +42,51 @@ impl Listeners {
 
     /// Binds the addresses that are new, without accepting on them yet.
     pub fn bind(&self, config: &Config) -> Result<HashMap<Key, TcpListener>, ConfigError> {
-        let wanted = config.endpoints.iter().flat_map(|endpoint| {
-            endpoint.listeners.iter().map(|listen| (key(endpoint, listen), listen))
-        });
-        let new = wanted.filter(|(key, _)| !self.open.contains_key(key));
-        new.map(|(key, listen)| {
-            Ok((key, bind(listen.address).map_err(|error| explain(listen, &error))?))
-        })
-        .collect()
+        let mut bound = HashMap::new();
+        for endpoint in config.endpoints.iter().chain([&config.admin]) {
+            for listen in endpoint
+                .listeners
+                .iter()
+                .filter(|listen| !self.open.contains_key(&key(endpoint, listen)))
+            {
+                match bind(listen.address).map_err(|error| explain(listen, &error)) {
+                    // A second gateway on one machine need not have been told of this port.
+                    Err(error)
+                        if listen.protocol == Protocol::Admin
+                            && listen.origin.0 == Origin::DEFAULTS =>
+                    {
+                        tracing::warn!("there is no admin port: {error}");
+                    }
+                    socket => drop(bound.insert(key(endpoint, listen), socket?)),
+                }
+            }
+        }
+        Ok(bound)
+    }
+
+    /// Gives the listeners that stay, and their connections, the settings of `config`.
+    pub fn update_endpoints(&self, config: &Config) {
+        for endpoint in config.endpoints.iter().chain([&config.admin]) {
+            let staying = endpoint
+                .listeners
+                .iter()
+                .filter_map(|listen| self.open.get(&key(endpoint, listen)));
+            staying.for_each(|listener| listener.endpoint.store(Arc::new(endpoint.clone())));
+        }
     }
 
     /// Accepts on the addresses of `config` and no others. Open connections stay.
     pub fn switch(&mut self, config: &Config, mut bound: HashMap<Key, TcpListener>) {
         let mut before = std::mem::take(&mut self.open);
-        for endpoint in &config.endpoints {
-            let (mut line, unopened) =
-                (format!("listening endpoint={}", endpoint.name), bound.len());
+        for endpoint in config.endpoints.iter().chain([&config.admin]) {
+            let (mut line, unopened) = (String::from("listening"), bound.len());
+            if !endpoint.name.is_empty() {
+                line += &format!(" endpoint={}", endpoint.name);
+            }
             for listen in &endpoint.listeners {
                 let key = key(endpoint, listen);
                 let started = bound.remove(&key).map(|socket| self.start(socket, listen, endpoint));
                 let Some(listener) = started.or_else(|| before.remove(&key)) else { continue };
-                listener.endpoint.store(Arc::new(endpoint.clone()));
                 line += &format!(" {}={}", listen.protocol.name(), listener.address);
                 self.open.insert(key, listener);
             }
@@ -86,7 +110,9 @@ impl Listeners {
         let accepting = tokio::spawn(async move {
             loop {
                 match socket.accept().await {
-                    Ok((stream, from)) => workers.adopt(stream, from, protocol, &serves),
+                    Ok((stream, from)) => {
+                        workers.adopt(stream, from, (protocol, address.ip().is_loopback()), &serves)
+                    }
                     Err(error) => {
                         tracing::warn!(%address, %error, "cannot accept a connection");
                         tokio::time::sleep(Duration::from_millis(100)).await;
@@ -107,10 +133,11 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 
 fn explain(listen: &Listen, error: &io::Error) -> ConfigError {
     let name = listen.protocol.name();
+    let key = if listen.protocol == Protocol::Admin { "admin.listen" } else { name };
     let problem = listen.origin.error(format_args!("cannot listen on {}: {error}", listen.address));
     match error.kind() {
         io::ErrorKind::AddrInUse => problem.fix(format_args!(
-            "stop what is using the port, or choose another with --{name} or the `{name}` key"
+            "stop what is using the port, or choose another with --{name} or the `{key}` key"
         )),
         io::ErrorKind::PermissionDenied => problem.fix("choose a port above 1023"),
         _ => problem.fix("use an address of this machine, such as 127.0.0.1 or 0.0.0.0"),

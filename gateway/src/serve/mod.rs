@@ -1,10 +1,15 @@
 //! The process: start-up, reloads and shutdown.
 
+mod accept;
 mod listeners;
 mod workers;
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Release},
+    time::Duration,
+};
 
+use futures_util::future::join_all;
 use listeners::Listeners;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{SockRef, TcpKeepalive};
@@ -12,12 +17,14 @@ use tokio::{
     net::TcpStream,
     signal::unix::{SignalKind, signal},
 };
+use tokio_util::task::AbortOnDropHandle;
 use workers::Workers;
 pub use workers::worker_index;
 
 use crate::{
+    admin::{self, Admin},
     cli::ServeOptions,
-    config::{Config, ConfigError, Source},
+    config::{Config, ConfigError, Source, Watched},
     dispatch::Tracer,
     gateway::Gateway,
 };
@@ -42,46 +49,55 @@ async fn serve(source: &Source, workers: usize) -> anyhow::Result<()> {
     let mut stop =
         async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     let mut hangup = signal(SignalKind::hangup())?;
-    let mut applied = read(source.config.as_deref());
+    let mut watched = Watched::default();
 
-    let config = Arc::new(Config::load(source, None)?);
+    let config = Arc::new(Config::load(source, None, &watched)?);
     raise_file_limit(config.limits.connections);
-    let gateway = Gateway::new(config.clone(), workers);
+    let gateway = Gateway::new(config.clone(), workers, Admin::open(&config)?);
+    admin::restore(&gateway);
     let workers = Workers::start(&gateway)?;
-    let mut listeners = Listeners::new(workers.clone());
+    let mut applied = Applied { listeners: Listeners::new(workers.clone()), _issuers: None };
     let dispatcher = gateway.dispatcher.clone();
     tokio::spawn(async move { dispatcher.run_clock().await });
-    apply(&gateway, &mut listeners, config).await?;
+    apply(&gateway, &mut applied, config).await?;
+    tokio::spawn(admin::keep_house(gateway.clone()));
 
     loop {
         tokio::select! {
             () = stop() => break,
             _ = hangup.recv() => {}
-            () = changed(source.config.as_deref(), &applied) => {}
+            () = changed(&watched) => {}
         }
-        applied = read(source.config.as_deref());
-        reload(&gateway, &mut listeners, source).await;
+        watched = Watched::default();
+        reload(&gateway, &mut applied, source, &watched).await;
     }
 
     tracing::info!("shutting down: finishing accepted requests");
     gateway.draining.cancel();
-    listeners.close_grpc();
+    applied.listeners.close_grpc();
     tokio::select! {
         () = workers.idle() => tracing::info!("stopped"),
         () = tokio::time::sleep(gateway.config.load().limits.shutdown) => tracing::warn!("requests were cut off (limits.shutdown)"),
         () = stop() => tracing::warn!("requests were cut off by a second signal"),
     }
     gateway.tracer.write_to(None);
+    admin::save_usage(&gateway).await;
     Ok(())
+}
+
+/// What runs for the current configuration.
+struct Applied {
+    listeners: Listeners,
+    _issuers: Option<AbortOnDropHandle<()>>,
 }
 
 /// Everything that can fail comes before the first change.
 async fn apply(
     gateway: &Arc<Gateway>,
-    listeners: &mut Listeners,
+    applied: &mut Applied,
     config: Arc<Config>,
 ) -> Result<(), ConfigError> {
-    let bound = listeners.bind(&config)?;
+    let bound = applied.listeners.bind(&config)?;
     let trace = config.trace_file.as_ref().map(|(path, origin)| {
         Tracer::open(path)
             .map_err(|error| origin.error(format_args!("cannot open {}: {error}", path.display())))
@@ -89,7 +105,12 @@ async fn apply(
     gateway.tracer.write_to(trace.transpose()?);
     gateway.budget.set_limits(&config.limits);
     gateway.dispatcher.with(|scheduler, now| scheduler.set_settings(now, config.scheduling));
+    gateway.roster.apply(&config);
     gateway.config.store(config.clone());
+    applied._issuers = Some(AbortOnDropHandle::new(tokio::spawn(follow_issuers(gateway.clone()))));
+    // New servers may take seconds to answer, and a withdrawn credential must not wait for them.
+    applied.listeners.update_endpoints(&config);
+    gateway.identity_epoch.fetch_add(1, Release);
     gateway.fleet.apply(gateway).await;
     for model in
         config.models.keys().filter(|&model| !gateway.catalog.load().models.contains_key(model))
@@ -99,13 +120,13 @@ async fn apply(
             "there are settings for a model that no server has; check its spelling"
         );
     }
-    listeners.switch(&config, bound);
+    applied.listeners.switch(&config, bound);
     Ok(())
 }
 
-async fn reload(gateway: &Arc<Gateway>, listeners: &mut Listeners, source: &Source) {
-    let loaded = Config::load(source, Some(&gateway.config.load()));
-    let result = async { apply(gateway, listeners, Arc::new(loaded?)).await }.await;
+async fn reload(gateway: &Arc<Gateway>, applied: &mut Applied, source: &Source, watched: &Watched) {
+    let loaded = Config::load(source, Some(&gateway.config.load()), watched);
+    let result = async { apply(gateway, applied, Arc::new(loaded?)).await }.await;
     match &result {
         Ok(()) => tracing::info!("the configuration is reloaded"),
         Err(error) => tracing::error!("the configuration is unchanged: {error}"),
@@ -117,24 +138,24 @@ async fn reload(gateway: &Arc<Gateway>, listeners: &mut Listeners, source: &Sour
         .inc();
 }
 
-fn read(path: Option<&Path>) -> Option<Vec<u8>> {
-    std::fs::read(path?).ok()
-}
-
-/// Compares contents, since editors and Kubernetes replace files in many ways.
-async fn changed(path: Option<&Path>, applied: &Option<Vec<u8>>) {
-    if path.is_none() {
-        return std::future::pending().await;
-    }
-    let mut before = applied.clone();
+async fn changed(watched: &Watched) {
+    let mut before = None;
     loop {
         tokio::time::sleep(FILE_POLL).await;
-        let now = read(path);
-        if now != *applied && now == before {
+        let now = watched.changes();
+        if now.is_some() && now == before {
             return;
         }
         before = now;
     }
+}
+
+/// Runs until it is dropped.
+async fn follow_issuers(gateway: Arc<Gateway>) {
+    let config = gateway.config.load_full();
+    let issuers = config.identities.iter().flat_map(|identities| &identities.issuers);
+    let on_change = || _ = gateway.identity_epoch.fetch_add(1, Release);
+    join_all(issuers.map(|issuer| issuer.follow_keys(on_change))).await;
 }
 
 fn raise_file_limit(connections: usize) {

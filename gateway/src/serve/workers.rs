@@ -19,19 +19,18 @@ use tokio::{
 };
 use tokio_util::task::TaskTracker;
 
-use super::tune_socket;
+use super::{accept::Arrival, tune_socket};
 use crate::{
+    client::Client,
     config::{Endpoint, Protocol},
-    gateway::{Client, Gateway},
-    grpc,
+    gateway::Gateway,
     memory::Account,
-    rest,
 };
 
 /// Connections beyond the limit that are told why. Any more are just closed.
 const MAX_REFUSALS: usize = 256;
-/// The metrics port has a limit of its own, so that a full gateway can still be watched.
-const MAX_SCRAPERS: usize = 64;
+/// The metrics and admin ports have limits of their own, so that a full gateway can still be watched.
+const MAX_WATCHERS: usize = 64;
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
 /// While unread replies hold others up, a reader may stall for this long.
 const CHOKED_PATIENCE: Duration = Duration::from_secs(1);
@@ -50,6 +49,7 @@ pub struct Workers {
     threads: Vec<(Handle, TaskTracker)>,
     refusals: TaskTracker,
     scrapers: TaskTracker,
+    admins: TaskTracker,
     readers: Mutex<SlotMap<DefaultKey, Reader>>,
 }
 
@@ -70,12 +70,13 @@ impl Workers {
             })?;
             Ok((handle, TaskTracker::new()))
         });
-        let (refusals, scrapers, readers) = Default::default();
+        let (refusals, scrapers, admins, readers) = Default::default();
         let workers = Arc::new(Workers {
             gateway: gateway.clone(),
             threads: threads.collect::<io::Result<_>>()?,
             refusals,
             scrapers,
+            admins,
             readers,
         });
         tokio::spawn(workers.clone().evict_stalled_readers());
@@ -86,24 +87,25 @@ impl Workers {
         self: &Arc<Self>,
         stream: TcpStream,
         address: SocketAddr,
-        protocol: Protocol,
+        (protocol, is_local): (Protocol, bool),
         endpoint: &Arc<ArcSwap<Endpoint>>,
     ) {
         let gateway = self.gateway.clone();
         tune_socket(&stream);
-        let refusal = if protocol == Protocol::Metrics { None } else { self.refusal() };
-        let account = gateway.budget.open_account();
-        let client =
-            Arc::new(Client { gateway, endpoint: endpoint.clone(), address, account, refusal });
-        match (protocol, &client.refusal) {
-            (Protocol::Metrics, _) if self.scrapers.len() < MAX_SCRAPERS => {
-                drop(self.scrapers.spawn(serve(client, stream, protocol)))
+        let is_limited = matches!(protocol, Protocol::Http | Protocol::Grpc);
+        let refusal = is_limited.then(|| self.refusal()).flatten();
+        let (account, tenant) = (gateway.budget.open_account(), gateway.roster.stranger.clone());
+        let stranger = Client { gateway, endpoint: endpoint.clone(), address, account, tenant };
+        let arrival = Arrival { stranger, protocol, is_local, refusal };
+        let watchers = if protocol == Protocol::Admin { &self.admins } else { &self.scrapers };
+        match (is_limited, &arrival.refusal) {
+            (false, _) if watchers.len() < MAX_WATCHERS => {
+                drop(watchers.spawn(arrival.serve(stream)))
             }
-            (_, Some(_)) if self.refusals.len() < MAX_REFUSALS => {
-                self.refusals
-                    .spawn(tokio::time::timeout(REFUSAL_TIME, serve(client, stream, protocol)));
+            (true, Some(_)) if self.refusals.len() < MAX_REFUSALS => {
+                self.refusals.spawn(tokio::time::timeout(REFUSAL_TIME, arrival.serve(stream)));
             }
-            (Protocol::Http | Protocol::Grpc, None) => self.hand_over(client, stream, protocol),
+            (true, None) => self.hand_over(arrival, stream),
             _ => {}
         }
     }
@@ -119,7 +121,7 @@ impl Workers {
         })
     }
 
-    fn hand_over(self: &Arc<Self>, client: Arc<Client>, stream: TcpStream, protocol: Protocol) {
+    fn hand_over(self: &Arc<Self>, arrival: Arrival, stream: TcpStream) {
         let least_loaded = self.threads.iter().min_by_key(|(_, connections)| connections.len());
         let (Some((thread, connections)), Ok(stream)) = (least_loaded, stream.into_std()) else {
             return;
@@ -127,13 +129,14 @@ impl Workers {
         let workers = self.clone();
         let connection = async move {
             let Ok(stream) = TcpStream::from_std(stream) else { return };
-            let (account, open) = (client.account.clone(), &workers.gateway.metrics.connections);
+            let (account, open) =
+                (arrival.stranger.account.clone(), &workers.gateway.metrics.connections);
             let key = workers
                 .readers
                 .lock()
                 .insert(Reader { account: account.clone(), stalled_since: None });
             open.inc();
-            account.evicted.run_until_cancelled(serve(client, stream, protocol)).await;
+            account.evicted.run_until_cancelled(arrival.serve(stream)).await;
             open.dec();
             workers.readers.lock().remove(key);
         };
@@ -170,14 +173,5 @@ impl Workers {
                 }
             }
         }
-    }
-}
-
-async fn serve(client: Arc<Client>, stream: TcpStream, protocol: Protocol) {
-    // Boxed, so that a connection pays for the state of one protocol only.
-    match protocol {
-        Protocol::Grpc => Box::pin(grpc::serve(client, stream)).await,
-        Protocol::Http => Box::pin(rest::serve(client, stream, rest::answer)).await,
-        Protocol::Metrics => Box::pin(rest::serve(client, stream, rest::answer_scrape)).await,
     }
 }

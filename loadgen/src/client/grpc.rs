@@ -24,6 +24,7 @@ pub struct Client {
     authority: Authority,
     channels: Vec<Mutex<Channel>>,
     turn: AtomicUsize,
+    id_prefix: Option<String>,
     model: (String, String),
     timeout: Option<Duration>,
 }
@@ -42,6 +43,7 @@ impl Client {
             authority,
             channels,
             turn: 0.into(),
+            id_prefix: options.id_prefix.clone(),
             model: (options.model.clone(), options.version.clone()),
             timeout: options.timeout,
         })
@@ -112,6 +114,11 @@ impl Client {
         });
         let (model_name, model_version) = self.model.clone();
         let mut head = ModelInferRequest {
+            id: self
+                .id_prefix
+                .as_ref()
+                .map(|prefix| format!("{prefix}{}", self.turn.load(Ordering::Relaxed)))
+                .unwrap_or_default(),
             model_name,
             model_version,
             inputs: inputs.collect(),

@@ -19,14 +19,19 @@ pub fn scan_json(body: &Rope, len: usize, max_depth: usize) -> Result<RequestHea
 fn parameters(reader: &mut Reader, head: &mut RequestHead) -> Result<(), ScanError> {
     let keys = ["sequence_id", "sequence_start", "sequence_end", "priority", "timeout"];
     reader.object(&keys, |reader, key| {
-        if key == "sequence_id" && reader.next() == Some(b'"') {
-            head.sequence_id = reader.text()?.and_then(|id| SequenceId::Text(id).if_set());
+        if key == "sequence_id" {
+            let (is_text, start) = (reader.next() == Some(b'"'), reader.cursor.at());
+            let id = match is_text {
+                true => reader.text()?.map(SequenceId::Text),
+                false => reader.word()?.parse().ok().map(SequenceId::Number),
+            };
+            head.sequence_id = id.and_then(SequenceId::if_set);
+            head.sequence_id_at = head.sequence_id.is_some().then(|| start..reader.cursor.at());
             return Ok(());
         }
         let word = reader.word()?;
         let number = word.parse().unwrap_or(0);
         match key {
-            "sequence_id" => head.sequence_id = SequenceId::Number(number).if_set(),
             "sequence_start" => head.sequence_start = word == "true",
             "sequence_end" => head.sequence_end = word == "true",
             "priority" => head.priority = number,

@@ -23,6 +23,8 @@ pub struct RequestHead {
     /// The elements of all inputs together.
     pub elements: u64,
     pub sequence_id: Option<SequenceId>,
+    /// Where the value of `sequence_id` stands, in JSON.
+    pub sequence_id_at: Option<Range<usize>>,
     pub sequence_start: bool,
     pub sequence_end: bool,
     /// 1 is the most urgent; 0 means the model's default.

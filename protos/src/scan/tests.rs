@@ -42,6 +42,7 @@ fn expected(request: ModelInferRequest) -> RequestHead {
             _ => 0,
         },
         timeout_at: None,
+        sequence_id_at: None,
         uses_shared_memory: tensor_parameters.any(|p| p.contains_key("shared_memory_region")),
         model: request.model_name,
         version: request.model_version,

@@ -8,14 +8,17 @@ use observer::Observer;
 pub use standing::Standing;
 
 use crate::{
-    Execution, LaneSpec, LaneStatus, Policy, ServerId, ServerSpec, Statistics, Time, speed::Curve,
-    window::Window,
+    Execution, LaneSpec, LaneStatus, Policy, Pools, ServerId, ServerSpec, Statistics, Time,
+    meter::Calibration, speed::Curve, window::Window,
 };
 
 /// About half of the requests behind those that run would be in the newcomer's batch.
 const MERGED_WEIGHT: f64 = 0.5;
 /// In simulations of mixed pools, weights from 0.3 to 0.5 give about the same tail, and 0 a longer one.
 const IDLE_WEIGHT: f64 = 0.3;
+
+/// Seconds. A size is only the client's claim until the request has run.
+const LONGEST_ESTIMATE: f64 = 60.0;
 
 /// What placement reads for every candidate. The rest is boxed to keep that scan short.
 #[derive(Debug)]
@@ -30,7 +33,9 @@ pub struct Lane {
     pub measured: bool,
     pub max_batch: u32,
     pub requests: u32,
-    instances: u32,
+    pub instances: u32,
+    /// One of its requests is beyond its window.
+    pub overdrawn: bool,
     /// Seconds of work in flight.
     pub work: f64,
     /// Size per second at full load.
@@ -66,6 +71,7 @@ pub struct LaneState {
     window: Window,
     paced_until: Time,
     observer: Observer,
+    calibration: Calibration,
 }
 
 /// What one request adds to a lane.
@@ -93,6 +99,7 @@ impl Lane {
             window: Window::default(),
             paced_until: Time::default(),
             observer: Observer::default(),
+            calibration: Calibration::default(),
         };
         Lane {
             server,
@@ -104,6 +111,7 @@ impl Lane {
             max_batch: 0,
             requests: 0,
             instances: 1,
+            overdrawn: false,
             work: 0.0,
             rate: 0.0,
             curve: Curve::default(),
@@ -154,8 +162,51 @@ impl Lane {
         self.max_batch == 0 || rows <= self.max_batch
     }
 
+    /// Whether such a request could run here, now or when there is room.
+    #[inline]
+    pub fn takes(&self, pools: Pools, rows: u32) -> bool {
+        self.available && pools.contains(self.pool) && self.fits(rows)
+    }
+
     pub fn has_idle_instance(&self) -> bool {
         self.requests < self.instances
+    }
+
+    pub fn busy_instances(&self) -> u32 {
+        self.requests.min(self.instances)
+    }
+
+    /// What a request costs besides its size, in units of size, where batches do not share that.
+    pub fn overhead(&self) -> Option<f64> {
+        (self.measured && self.state.spec.execution == Execution::Serial)
+            .then(|| self.curve.fixed / self.curve.per_unit)
+    }
+
+    /// A request's part of the time of the batch that it runs in.
+    fn share_of_batch(&self, size: f64, batch: f64) -> f64 {
+        self.curve.seconds(batch.max(size)) * size / batch.max(size)
+    }
+
+    /// The execution time that a request should take, if it were sent now.
+    pub fn estimate(&self, size: f64) -> f64 {
+        let (requests, in_flight) = (f64::from(self.requests + 1), self.state.size + size);
+        let batches = self.batches(requests, in_flight);
+        let batch = if batches < requests { in_flight / batches } else { size };
+        (self.share_of_batch(size, batch) * self.state.calibration.factor()).min(LONGEST_ESTIMATE)
+    }
+
+    /// Whether only its learned window keeps it from taking one more request.
+    pub fn may_overdraw(&self, now: Time) -> bool {
+        !self.overdrawn
+            && self.state.fixed_window.is_none()
+            && self.state.standing.ready_at() <= now
+            && !self.is_at_server_limit()
+    }
+
+    fn is_at_server_limit(&self) -> bool {
+        let state = &*self.state;
+        let queue_limit = state.spec.queue_limit.map(|limit| limit.saturating_add(self.instances));
+        self.requests >= state.standing.most_requests().min(queue_limit.unwrap_or(u32::MAX))
     }
 
     pub fn has_sequence_slot(&self) -> bool {
@@ -231,8 +282,7 @@ impl Lane {
         if !self.available || self.requests == 0 {
             return self.available.then_some(ready);
         }
-        let queue_limit = state.spec.queue_limit.map(|limit| limit.saturating_add(self.instances));
-        if self.requests >= state.standing.most_requests().min(queue_limit.unwrap_or(u32::MAX)) {
+        if self.is_at_server_limit() {
             return None;
         }
         match (state.fixed_window, policy) {
@@ -271,8 +321,10 @@ impl Lane {
     }
 
     /// Only a request that was `served` says anything about speed: failing fast is not being fast.
-    pub fn end(&mut self, now: Time, load: &Load, served: bool) {
+    /// Returns the time that it was executed for, as far as that shows.
+    pub fn end(&mut self, now: Time, load: &Load, served: bool) -> f64 {
         self.state.observer.advance(now, (self.requests, self.state.size));
+        let mut executed = self.state.observer.part_of_stay(now, &load.mark, self.instances);
         if served && !self.is_streaming() {
             self.state.observer.add_request(now, load.rows, load.size);
             let (requests, size) = self.state.observer.company(now, &load.mark, load.size);
@@ -284,6 +336,9 @@ impl Lane {
             let forecasts = self.measured.then_some((load.forecast, hindsight));
             self.state.observer.served(now, &load.mark, forecasts, batch, turns);
             self.relearn();
+            let modelled = self.share_of_batch(load.size, batch);
+            self.state.calibration.add(modelled, load.rows);
+            executed = (modelled * self.state.calibration.factor()).min(now.since(load.mark.sent));
         }
         self.requests -= 1;
         self.state.rows -= u64::from(load.rows);
@@ -297,9 +352,11 @@ impl Lane {
             self.execution_seconds(self.requests, self.state.size) / f64::from(self.instances);
         self.drains_at = self.drains_at.clamp(now.plus(rest - self.path), now.plus(rest));
         self.state.paced_until = self.state.paced_until.min(now.plus(rest));
+        executed
     }
 
     pub fn handle_statistics(&mut self, now: Time, statistics: &Statistics) {
+        self.state.calibration.handle_statistics(now, statistics);
         if matches!(self.state.spec.execution, Execution::Serial | Execution::Batched { .. }) {
             self.state.observer.handle_statistics(now, statistics);
             self.relearn();

@@ -1,14 +1,23 @@
-//! Moves requests from the queues to the lanes, and keeps the timers of those that wait.
+//! Moves requests into the queues and on to the lanes, and keeps the timers of those that wait.
 
 use super::{Permit, Scheduler, State, Timer, Tracked};
 use crate::{
-    Dispatch, Event, Health, ModelId, Refusal, RequestId, ServerId, Time, Wait,
-    placement::{Choice, Placement},
+    Dispatch, Event, Health, ModelId, Refusal, Request, RequestId, ServerId, Time, Wait,
     queue::{Class, Entry},
+    tenant::Charge,
 };
 
 /// A request is failed early only if it has less than this share of the fastest time left.
 const HOPE: f64 = 0.8;
+
+/// What is special about a dispatch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Way {
+    Plain,
+    Migration,
+    Trial,
+    Overdraft,
+}
 
 impl Scheduler {
     pub(super) fn enqueue(&mut self, now: Time, id: RequestId) {
@@ -24,12 +33,20 @@ impl Scheduler {
             batch_limit: model.smallest_limit_for(request.rows),
             starts_sequence: request.step.as_ref().is_some_and(|step| step.start),
         };
-        let entry = Entry { id, rank: tracked.rank, size: request.size };
-        model.queue_mut(class).push((tracked.arrived, tracked.rank.2), entry);
+        let (size, pools) = (request.size, model.pools & request.affinity.allowed);
+        let entry = Entry {
+            id,
+            rank: tracked.rank,
+            size,
+            since: tracked.arrived,
+            cost: model.cost_of(size),
+        };
+        let (tenant, returns) = (&self.tenants[request.tenant], !tracked.tried.is_empty());
+        model.queue_to_join(class).push(request.tenant, tenant, pools, entry, returns);
         tracked.state = State::Queued(class);
     }
 
-    /// Puts a request back at its old place in line.
+    /// Puts a request back at the front of its line.
     pub(super) fn requeue(&mut self, now: Time, id: RequestId) {
         self.enqueue(now, id);
         self.note_waiting(id, Wait::Retry);
@@ -40,7 +57,8 @@ impl Scheduler {
         if let State::Queued(class) = std::mem::replace(&mut tracked.state, next)
             && let Some(model) = self.models.get_mut(tracked.request.model)
         {
-            model.queue_mut(class).remove(tracked.rank);
+            let tenant = tracked.request.tenant;
+            model.queue_mut(class).withdraw(tenant, &self.tenants[tenant], tracked.rank);
         }
         if let Some(at) = tracked.expires.take() {
             self.timers.remove(&(at, Timer::Expire(id)));
@@ -102,75 +120,8 @@ impl Scheduler {
         }
     }
 
-    /// Dispatches all that can be dispatched of one model.
-    pub(super) fn pump(&mut self, now: Time, id: ModelId) {
-        while self.models.get(id).is_some_and(|model| !model.open.is_empty()) {
-            let queues = &mut self.models[id].queues;
-            if queues.len() > 1 {
-                queues.sort_by_key(|queue| (queue.oldest().is_none(), queue.oldest()));
-            }
-            if !(0..queues.len()).any(|queue| self.advance_queue(now, id, queue)) {
-                break;
-            }
-        }
-    }
-
-    /// Takes one request out of the line, if it can.
-    fn advance_queue(&mut self, now: Time, id: ModelId, index: usize) -> bool {
-        let queue = &mut self.models[id].queues[index];
-        if queue.len() == 0 {
-            return false;
-        }
-        queue.promote();
-        let model = &self.models[id];
-        let queue = &model.queues[index];
-        let (policy, servers, requests) = (self.settings.policy, &self.servers, &self.requests);
-        match (Placement { now, policy, model, queue, servers, requests }).choose() {
-            Choice::Send { entry, lane, migrated, sample } => {
-                let model = &mut self.models[id];
-                let server = model.lanes[lane].server;
-                if sample && model.lanes[lane].ejected {
-                    model.lanes[lane].state.standing.start_trial(now);
-                } else if sample {
-                    model.sampled_on = model.turn;
-                }
-                self.dispatch(now, entry.id, server, migrated, false);
-                true
-            }
-            Choice::Late(entry) => {
-                self.models[id].queues[index].mark_late(entry.rank);
-                self.requests[entry.id].waited_for = Some(Wait::Deadline);
-                true
-            }
-            Choice::Wait { why, until } => {
-                let first = queue.line().next();
-                if let Some((_, entry)) = first.filter(|_| why != Wait::FullWindows) {
-                    self.requests[entry.id].waited_for = Some(why);
-                }
-                if why == Wait::PreferredPool {
-                    self.spilling.insert(id);
-                }
-                let model = &mut self.models[id];
-                if let Some(at) =
-                    until.filter(|&at| model.wakes_at.is_none_or(|set| set <= now || at < set))
-                {
-                    model.wakes_at = Some(at);
-                    self.timers.insert((at, Timer::Wake(id)));
-                }
-                false
-            }
-        }
-    }
-
     /// Sends a request to a server that has a lane for it, unless its time has run out.
-    pub(super) fn dispatch(
-        &mut self,
-        now: Time,
-        id: RequestId,
-        server: ServerId,
-        migrated: bool,
-        on_trial: bool,
-    ) {
+    pub(super) fn dispatch(&mut self, now: Time, id: RequestId, server: ServerId, way: Way) {
         let tracked = &self.requests[id];
         if tracked.request.finish_by.is_some_and(|at| at <= now) {
             return self.refuse(now, id, Refusal::Deadline);
@@ -181,36 +132,70 @@ impl Scheduler {
         {
             return self.refuse(now, id, Refusal::QueueTimeout);
         }
-        let (model, rows, size) =
-            (tracked.request.model, tracked.request.rows, tracked.request.size);
-        let Some(lane) = self.models.get_mut(model).and_then(|model| model.lane_mut(server)) else {
-            return self.refuse(now, id, Refusal::NoModel);
+        let (request, state, rank) = (&tracked.request, tracked.state, tracked.rank);
+        let Request { model: model_id, tenant, rows, size, .. } = *request;
+        let found = self.models.get(model_id).and_then(|model| model.position(server));
+        let Some(position) = found else { return self.refuse(now, id, Refusal::NoModel) };
+        let waited_for = self.reason_for_wait(now, id);
+        let (migrated, on_trial) = (way == Way::Migration, way == Way::Trial);
+
+        let (model, host) = (&mut self.models[model_id], &mut self.servers[server]);
+        let lane = &model.lanes[position];
+        let charge = Charge {
+            seconds: host.overlap.split(lane.estimate(size)),
+            speed: model.relative_speed(lane),
+            pool: lane.pool,
+            is_exempt: self.settings.exempt.contains(lane.pool),
+            is_step: request.step.as_ref().is_some_and(|step| !step.start),
+            is_owed: self.tenants[tenant].owed_from() <= now,
         };
-        let host = &mut self.servers[server];
+        let lane = &mut model.lanes[position];
+        if host.requests == 0 {
+            host.overlap.wake(now);
+        }
+        host.busy_instances += u32::from(lane.has_idle_instance());
         let load = lane.start(now, rows, size, host.work_beside(lane));
+        lane.overdrawn |= way == Way::Overdraft;
         host.work += load.work;
         host.requests += 1;
         host.guests += u32::from(migrated);
-        self.models[model].turn += 1;
-        self.refresh_lane(now, model, server);
-        self.leave_queue(id, State::Running);
+        model.turn += 1;
+        self.refresh_lane(now, model_id, server);
 
-        let permit = Permit {
+        let permit = self.permits.insert(Permit {
             request: id,
-            model,
+            model: model_id,
             server,
+            tenant,
             load,
+            charge,
+            is_opportunistic: self.tenants[tenant].spec.opportunistic,
+            is_overdraft: way == Way::Overdraft,
             migrated,
             on_trial,
             stuck: false,
             answering: false,
             aborted: false,
-        };
-        let permit = self.permits.insert(permit);
+        });
+        self.open_account(now, permit);
+        if let State::Queued(class) = state {
+            let model = &mut self.models[model_id];
+            let (pools, work) =
+                (model.pools & class.affinity.allowed, charge.seconds * charge.speed);
+            model.queue_mut(class).dispatched(
+                tenant,
+                &self.tenants[tenant],
+                pools,
+                rank,
+                work,
+                charge.is_owed,
+            );
+            self.requests[id].state = State::Running;
+        }
+        self.leave_queue(id, State::Running);
         let tracked = &mut self.requests[id];
         let rescue = !tracked.attempts.is_empty();
         tracked.attempts.push((permit, server));
-        let waited_for = tracked.waited_for;
         self.events.push_back(Event::Dispatch(Dispatch {
             request: id,
             permit,

@@ -2,9 +2,11 @@ mod dispatch;
 mod outcome;
 mod quarantine;
 mod sequence;
+mod tenants;
 #[cfg(test)]
 mod tests;
 mod topology;
+mod turns;
 mod watchdog;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -13,10 +15,12 @@ use slotmap::SlotMap;
 
 use crate::{
     Event, Health, LaneStatus, ModelId, PermitId, Refusal, Request, RequestId, ServerId,
-    ServerSpec, Settings, Time, Wait,
+    ServerSpec, Settings, TenantId, Time, Wait,
     lane::{Lane, Load},
+    meter::Overlap,
     model::Model,
     queue::{Class, Rank},
+    tenant::{Charge, Tenant},
 };
 
 /// The central queue, and everything known about the servers behind it.
@@ -28,9 +32,12 @@ use crate::{
 /// A request ends exactly once: by a [`Verdict::Deliver`](crate::Verdict::Deliver), an
 /// [`Event::Refuse`] or [`handle_cancel`](Self::handle_cancel). Every dispatched permit must be
 /// passed to [`handle_finish`](Self::handle_finish), also after its request has ended.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Scheduler {
     settings: Settings,
+    tenants: SlotMap<TenantId, Tenant>,
+    /// Has the requests that name no tenant.
+    default_tenant: TenantId,
     servers: SlotMap<ServerId, Server>,
     models: SlotMap<ModelId, Model>,
     requests: SlotMap<RequestId, Tracked>,
@@ -39,6 +46,8 @@ pub struct Scheduler {
     trials: Vec<quarantine::Trial>,
     /// Models with work that a starving server of another pool could take.
     spilling: BTreeSet<ModelId>,
+    /// Models with work that was kept off an open lane for another tenant's sake.
+    yielding: BTreeSet<ModelId>,
     timers: BTreeSet<(Time, Timer)>,
     next_sweep: Time,
     arrivals: u64,
@@ -64,12 +73,41 @@ pub(crate) struct Server {
     requests: u32,
     /// Those of `requests` that migrated here.
     guests: u32,
+    /// Those of `requests` whose tenants are opportunistic.
+    opportunists: u32,
+    /// Instances with work, over all models.
+    busy_instances: u32,
+    claim: Option<Claim>,
+    overlap: Overlap,
     hosts_trial: bool,
     /// Removed by the caller, and kept only for its work in flight.
     retired: bool,
 }
 
+/// Of the tenants with work on a server, the one that has had the least. Queues share out one
+/// model's time, and this makes the server's other models give way.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Claim {
+    pub tenant: TenantId,
+    model: ModelId,
+    /// The claim ends with it.
+    permit: PermitId,
+}
+
 impl Server {
+    /// The claim that a request for `lane` must respect: one of another model, with no GPU to spare.
+    pub fn claim_against(&self, model: ModelId, lane: &Lane) -> Option<Claim> {
+        self.claim.filter(|claim| {
+            claim.model != model
+                && self.busy_instances.saturating_sub(lane.busy_instances())
+                    >= self.spec.gpus.max(1)
+        })
+    }
+
+    pub fn has_spare_capacity(&self) -> bool {
+        self.requests - self.opportunists < self.spec.gpus.max(1)
+    }
+
     /// Seconds per GPU of the work of other models.
     pub fn work_beside(&self, lane: &Lane) -> f64 {
         (self.work - lane.work) * self.per_gpu
@@ -125,7 +163,12 @@ struct Permit {
     request: RequestId,
     model: ModelId,
     server: ServerId,
+    tenant: TenantId,
     load: Load,
+    charge: Charge,
+    is_opportunistic: bool,
+    /// It is beyond its lane's window.
+    is_overdraft: bool,
     migrated: bool,
     on_trial: bool,
     /// Found overdue, or on a silent server. Its time says nothing about speed.
@@ -135,9 +178,32 @@ struct Permit {
     aborted: bool,
 }
 
+impl Default for Scheduler {
+    fn default() -> Self {
+        Scheduler::new(Settings::default())
+    }
+}
+
 impl Scheduler {
     pub fn new(settings: Settings) -> Scheduler {
-        Scheduler { settings, ..Scheduler::default() }
+        let mut tenants = SlotMap::default();
+        Scheduler {
+            settings,
+            default_tenant: tenants.insert(Tenant::default()),
+            tenants,
+            servers: SlotMap::default(),
+            models: SlotMap::default(),
+            requests: SlotMap::default(),
+            permits: SlotMap::default(),
+            sequences: HashMap::new(),
+            trials: Vec::new(),
+            spilling: BTreeSet::new(),
+            yielding: BTreeSet::new(),
+            timers: BTreeSet::new(),
+            next_sweep: Time::default(),
+            arrivals: 0,
+            events: VecDeque::new(),
+        }
     }
 
     pub fn handle_request(&mut self, now: Time, mut request: Request) -> RequestId {
@@ -145,6 +211,12 @@ impl Scheduler {
         // Sizes come from the network, and are summed and divided by.
         request.size = if request.size >= 1.0 { request.size.min(1e12) } else { 1.0 };
         request.repeatable &= request.step.is_none();
+        let is_known = |id| self.tenants.get(id).is_some_and(|tenant: &Tenant| !tenant.retired);
+        let has_left = !is_known(request.tenant) && request.tenant != TenantId::default();
+        if !is_known(request.tenant) {
+            request.tenant = self.default_tenant;
+        }
+        self.tenants[request.tenant].requests += 1;
         let (model, is_step) = (request.model, request.step.is_some());
         let id = self.requests.insert(Tracked {
             rank: (request.caller, request.priority, self.arrivals),
@@ -157,12 +229,15 @@ impl Scheduler {
             waited_for: None,
             expires: None,
         });
-        if is_step {
+        if has_left {
+            self.refuse(now, id, Refusal::NoTenant);
+        } else if is_step {
             self.join_sequence(now, id);
         } else {
             self.enqueue(now, id);
         }
         self.pump(now, model);
+        self.try_overdraft(now, id);
         // Placement names its reason only where it had an open lane to consider.
         let is_up =
             |model: &Model| !model.open.is_empty() || model.lanes.iter().any(|lane| lane.available);
@@ -222,11 +297,20 @@ impl Scheduler {
             || self.sequences.values().any(|sequence| sequence.is_on(server))
     }
 
+    /// Attempts that the server has not answered yet.
+    pub fn in_flight(&self, server: ServerId) -> u32 {
+        self.servers.get(server).map_or(0, |server| server.requests)
+    }
+
     /// No request is known and no capacity is held.
     pub fn is_idle(&self) -> bool {
         self.requests.is_empty()
             && self.permits.is_empty()
-            && self.servers.values().all(|server| server.requests == 0 && !server.hosts_trial)
+            && self.tenants.values().all(|t| t.requests == 0 && t.running == 0 && !t.has_overdraft)
+            && self
+                .servers
+                .values()
+                .all(|server| server.requests == 0 && !server.hosts_trial && server.claim.is_none())
             && self
                 .models
                 .values()
@@ -234,7 +318,7 @@ impl Scheduler {
     }
 
     fn refuse(&mut self, now: Time, id: RequestId, why: Refusal) {
-        let waited_for = self.requests.get(id).and_then(|tracked| tracked.waited_for);
+        let waited_for = self.reason_for_wait(now, id);
         if self.end(now, id).is_some() {
             self.events.push_back(Event::Refuse { request: id, why, waited_for });
         }
@@ -250,14 +334,15 @@ impl Scheduler {
     }
 
     fn forget_if_done(&mut self, now: Time, id: RequestId) {
-        if self
-            .requests
-            .get(id)
-            .is_some_and(|tracked| tracked.state == State::Ended && tracked.attempts.is_empty())
-            && let Some(Tracked { request: Request { model, step: Some(step), .. }, .. }) =
-                self.requests.remove(id)
+        let is_done =
+            |tracked: &Tracked| tracked.state == State::Ended && tracked.attempts.is_empty();
+        if self.requests.get(id).is_some_and(is_done)
+            && let Some(Tracked { request, .. }) = self.requests.remove(id)
         {
-            self.leave_sequence(now, (model, step.key), id);
+            self.tenants[request.tenant].requests -= 1;
+            if let Some(step) = request.step {
+                self.leave_sequence(now, (request.model, step.key), id);
+            }
         }
     }
 

@@ -34,9 +34,20 @@ impl Scheduler {
     }
 
     pub fn handle_finish(&mut self, now: Time, id: PermitId, outcome: Outcome) -> Verdict {
-        let Some(permit) = self.permits.remove(id) else { return Verdict::Discard };
+        self.handle_finish_with_cost(now, id, outcome).0
+    }
+
+    /// Also returns the GPU-seconds that the attempt was charged.
+    pub fn handle_finish_with_cost(
+        &mut self,
+        now: Time,
+        id: PermitId,
+        outcome: Outcome,
+    ) -> (Verdict, f64) {
+        let Some(permit) = self.permits.remove(id) else { return (Verdict::Discard, 0.0) };
         let Permit { request, model, server, .. } = permit;
-        let was_failing = self.release(now, &permit, outcome);
+        let (was_failing, executed) = self.release(now, &permit, outcome);
+        let cost = self.close_account(now, id, &permit, outcome, executed);
         let tracked = &mut self.requests[request];
         tracked.attempts.retain(|&(attempt, _)| attempt != id);
         if outcome == Outcome::Failed && !was_failing {
@@ -72,24 +83,31 @@ impl Scheduler {
         if self.servers.get(server).is_some_and(super::Server::is_starving) {
             std::mem::take(&mut self.spilling).into_iter().for_each(|model| self.pump(now, model));
         }
-        verdict
+        std::mem::take(&mut self.yielding).into_iter().for_each(|model| self.pump(now, model));
+        (verdict, cost)
     }
 
-    /// Frees the permit's capacity. Returns whether its lane had failed its previous request.
-    fn release(&mut self, now: Time, permit: &Permit, outcome: Outcome) -> bool {
+    /// Frees the permit's capacity. Returns whether its lane had failed its previous request,
+    /// and for how long the attempt was executed.
+    fn release(&mut self, now: Time, permit: &Permit, outcome: Outcome) -> (bool, f64) {
         let server = &mut self.servers[permit.server];
         server.requests -= 1;
         server.guests -= u32::from(permit.migrated);
         server.work = if server.requests == 0 { 0.0 } else { server.work - permit.load.work };
 
         let model = &mut self.models[permit.model];
-        let Some(lane) = model.lane_mut(permit.server) else { return false };
-        let was_measured = lane.measured;
-        lane.end(
+        let Some(lane) = model.lane_mut(permit.server) else { return (false, 0.0) };
+        let (was_measured, was_busy) = (lane.measured, lane.busy_instances());
+        lane.overdrawn &= !permit.is_overdraft;
+        let executed = lane.end(
             now,
             &permit.load,
             matches!(outcome, Outcome::Served | Outcome::Expired) && !permit.stuck,
         );
+        server.busy_instances = match server.requests {
+            0 => 0,
+            _ => (server.busy_instances + lane.busy_instances()).saturating_sub(was_busy),
+        };
         let standing = &mut lane.state.standing;
         let was_failing = standing.failing;
         match outcome {
@@ -110,7 +128,7 @@ impl Scheduler {
             model.record_latency(now, now.since(permit.load.mark.sent));
         }
         self.refresh_lane(now, permit.model, permit.server);
-        was_failing
+        (was_failing, executed)
     }
 
     pub(super) fn judge(&mut self, now: Time, permit: &Permit, outcome: Outcome) -> Verdict {
@@ -167,11 +185,9 @@ impl Scheduler {
         let tracked = &self.requests[id];
         let (request, model) = (&tracked.request, &self.models[tracked.request.model]);
         model.lanes.iter().any(|lane| {
-            lane.available
+            lane.takes(request.affinity.allowed, request.rows)
                 && !tracked.runs_on(lane.server)
                 && !lane.ejected
-                && lane.fits(request.rows)
-                && request.affinity.allowed.contains(lane.pool)
                 && !tracked.tried.contains(&lane.server)
         })
     }

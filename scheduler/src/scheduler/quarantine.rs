@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Scheduler, State, Tracked};
+use super::{Scheduler, State, Tracked, dispatch::Way};
 use crate::{Health, RequestId, ServerId, Time, Wait};
 
 /// Seconds to wait for the host's other work, which may be a stream that never ends.
@@ -76,7 +76,7 @@ impl Scheduler {
             return false;
         }
         trial.running = trial.suspects.remove(position);
-        trial.running.inspect(|&id| self.dispatch(now, id, host, false, true)).is_some()
+        trial.running.inspect(|&id| self.dispatch(now, id, host, Way::Trial)).is_some()
     }
 
     fn hosts_for(&self, id: RequestId) -> impl Iterator<Item = ServerId> {

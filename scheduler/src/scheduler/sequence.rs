@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Permit, Scheduler, State};
+use super::{Permit, Scheduler, State, dispatch::Way};
 use crate::{Health, ModelId, Outcome, Refusal, RequestId, ServerId, Time, Verdict, Wait};
 
 pub type Key = (ModelId, Box<[u8]>);
@@ -70,10 +70,14 @@ impl Scheduler {
 
     fn run_step(&mut self, now: Time, key: &Key, id: RequestId) {
         let starts = self.requests[id].request.step.as_ref().is_some_and(|step| step.start);
+        let may_restart =
+            self.tenants[self.requests[id].request.tenant].capped_until(now).is_none();
         match self.sequences[key].home {
             // A new start replaces the old sequence, and so frees its slot on the server.
-            Home::On { server, .. } if !starts || self.servers[server].health == Health::Up => {
-                self.dispatch(now, id, server, false, false);
+            Home::On { server, .. }
+                if !starts || may_restart && self.servers[server].health == Health::Up =>
+            {
+                self.dispatch(now, id, server, Way::Plain);
             }
             Home::Lost if !starts => self.refuse(now, id, Refusal::SequenceLost),
             // A step without a start goes anywhere, and gets the server's own error.

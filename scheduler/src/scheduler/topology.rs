@@ -26,6 +26,10 @@ impl Scheduler {
             work: 0.0,
             requests: 0,
             guests: 0,
+            opportunists: 0,
+            busy_instances: 0,
+            claim: None,
+            overlap: Default::default(),
             hosts_trial: false,
             retired: false,
         })
@@ -35,11 +39,10 @@ impl Scheduler {
         if let Some(server) = self.servers.get_mut(id).filter(|server| server.spec != spec) {
             (server.spec, server.per_gpu) = (spec, 1.0 / f64::from(spec.gpus.max(1)));
             self.refresh_server(now, id);
-            self.models
-                .keys()
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|model| self.refuse_unserved(now, model));
+            for model in self.models.keys().collect::<Vec<_>>() {
+                self.models[model].review_lanes();
+                self.refuse_unserved(now, model);
+            }
         }
     }
 
@@ -124,7 +127,7 @@ impl Scheduler {
         lane.state.retired = spec.is_none();
         lane.state.spec = spec.unwrap_or(lane.state.spec);
         lane.configure(&host.spec, host.round_trip);
-        model.update_batch_limits();
+        model.review_lanes();
         if spec.is_none() {
             self.lose_sequences(now, |model, on| (model, on) == (id, server));
         }
@@ -142,7 +145,7 @@ impl Scheduler {
         let Some(model) = self.models.get_mut(id) else { return };
         if let Some(lane) = model.lane_mut(server) {
             lane.state.retired = true;
-            model.update_batch_limits();
+            model.review_lanes();
             self.refresh_lane(now, id, server);
             self.refuse_unserved(now, id);
         }
@@ -184,6 +187,7 @@ impl Scheduler {
 
     pub(super) fn forget_retired(&mut self) {
         self.servers.retain(|_, server| !server.retired || server.requests > 0);
+        self.tenants.retain(|_, tenant| !tenant.retired || tenant.requests > 0);
         self.models.retain(|_, model| !model.retired || !model.lanes.is_empty());
     }
 }

@@ -34,9 +34,11 @@ impl Scheduler {
         self.expire_sequences(now);
         self.run_trials(now);
         self.forget_retired();
+        self.shrink_guarantees(now);
         for id in self.models.keys().collect::<Vec<_>>() {
             let model = &mut self.models[id];
-            model.queues.retain(|queue| queue.len() > 0);
+            model.level_queues();
+            model.queues.iter_mut().for_each(|queue| queue.prune(&self.tenants));
             model.compare_lanes();
             self.pump(now, id);
         }

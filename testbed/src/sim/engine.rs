@@ -6,7 +6,7 @@ use std::{
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use tidegate_scheduler::{
     self as scheduler, Event, Execution, Health, LaneSpec, ModelId, PermitId, Request, RequestId,
-    Scheduler, ServerId, ServerSpec, Time, Verdict,
+    Scheduler, ServerId, ServerSpec, TenantId, Time, Verdict,
 };
 
 use super::{
@@ -42,6 +42,7 @@ struct Engine<'a> {
     random: SmallRng,
     scheduler: Scheduler,
     models: Vec<ModelId>,
+    tenants: Vec<TenantId>,
     servers: Vec<(ServerId, Triton)>,
     open: HashMap<RequestId, Record>,
     /// Ordered, so that a crash breaks connections in the same order on every run.
@@ -118,6 +119,8 @@ impl<'a> Engine<'a> {
             (id, Triton::new(*server, models.len()))
         });
         let servers: Vec<_> = servers.collect();
+        let tenants =
+            scenario.tenants.iter().map(|&spec| scheduler.add_tenant(now, spec)).collect();
         let (agenda, planned, open, attempts) = Default::default();
         let (in_flight, random) = (vec![0; servers.len()], SmallRng::seed_from_u64(scenario.seed));
         let outcome = Outcome { most_in_flight: in_flight.clone(), ..Outcome::default() };
@@ -129,6 +132,7 @@ impl<'a> Engine<'a> {
             random,
             scheduler,
             models,
+            tenants,
             servers,
             open,
             attempts,
@@ -137,10 +141,10 @@ impl<'a> Engine<'a> {
         };
         for (index, clients) in scenario.clients.iter().enumerate() {
             let (Arrivals::Closed(count, _) | Arrivals::Burst(count)) = clients.arrivals else {
-                engine.plan(0.0, Happening::Send(index));
+                engine.plan(clients.from, Happening::Send(index));
                 continue;
             };
-            (0..count).for_each(|_| engine.plan(0.0, Happening::Send(index)));
+            (0..count).for_each(|_| engine.plan(clients.from, Happening::Send(index)));
         }
         scenario
             .changes
@@ -186,6 +190,7 @@ impl<'a> Engine<'a> {
             Happening::Kick(server) => self.kick(server),
             Happening::Finish(server, life, batch) if self.servers[server].1.life == life => {
                 self.servers[server].1.finish(self.now, &batch);
+                self.record_time(&batch);
                 batch
                     .work
                     .iter()
@@ -235,6 +240,7 @@ impl<'a> Engine<'a> {
         }
         let finish_by = clients.deadline_ms.map(|ms| self.now.plus(ms / 1e3));
         let request = Request {
+            tenant: clients.tenant.map(|tenant| self.tenants[tenant]).unwrap_or_default(),
             caller: index as u64,
             finish_by,
             affinity: clients.affinity,
@@ -250,11 +256,22 @@ impl<'a> Engine<'a> {
                 ended: 0.0,
                 end: End::Failed,
                 is_poison,
+                gpu_seconds: 0.0,
             },
         );
         if self.random.random_bool(clients.abandon) {
             let patience = self.random.random_range(0.0..0.1);
             self.plan(patience, Happening::Abandon(id));
+        }
+    }
+
+    fn record_time(&mut self, batch: &Batch) {
+        let rows: u32 = batch.work.iter().map(|work| work.rows).sum();
+        for work in &batch.work {
+            let attempt = work.permit.and_then(|permit| self.attempts.get(&permit));
+            if let Some(record) = attempt.and_then(|(request, ..)| self.open.get_mut(request)) {
+                record.gpu_seconds += batch.seconds * f64::from(work.rows) / f64::from(rows);
+            }
         }
     }
 

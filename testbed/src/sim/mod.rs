@@ -7,7 +7,7 @@ mod server;
 use std::ops::RangeInclusive;
 
 pub use engine::run;
-use tidegate_scheduler::{Affinity, Refusal, Settings};
+use tidegate_scheduler::{Affinity, Refusal, Settings, TenantSpec};
 
 #[derive(Clone, Debug, Default)]
 pub struct Scenario {
@@ -15,6 +15,7 @@ pub struct Scenario {
     pub models: Vec<Model>,
     pub servers: Vec<Server>,
     pub clients: Vec<Clients>,
+    pub tenants: Vec<TenantSpec>,
     /// At this second, this server changes.
     pub changes: Vec<(f64, usize, Change)>,
     /// Clients send for this long. The run lasts until all is answered.
@@ -47,6 +48,10 @@ pub struct Server {
 #[derive(Clone, Debug)]
 pub struct Clients {
     pub model: usize,
+    /// An index into the scenario's tenants. Each group of clients is one source address.
+    pub tenant: Option<usize>,
+    /// The second at which they begin.
+    pub from: f64,
     pub arrivals: Arrivals,
     pub rows: RangeInclusive<u32>,
     pub deadline_ms: Option<f64>,
@@ -92,6 +97,8 @@ pub struct Record {
     pub ended: f64,
     pub end: End,
     pub is_poison: bool,
+    /// Its part, by rows, of the batches that it ran in.
+    pub gpu_seconds: f64,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -132,6 +139,8 @@ impl Clients {
     pub fn new(arrivals: Arrivals, rows: RangeInclusive<u32>) -> Clients {
         Clients {
             model: 0,
+            tenant: None,
+            from: 0.0,
             arrivals,
             rows,
             deadline_ms: None,
@@ -153,6 +162,12 @@ impl Outcome {
     pub fn rows_per_second(&self, during: std::ops::Range<f64>) -> f64 {
         self.served(during.clone()).map(|record| f64::from(record.rows)).sum::<f64>()
             / (during.end - during.start)
+    }
+
+    /// The GPUs that one group of clients used, by the servers' own record.
+    pub fn gpus(&self, clients: usize, during: std::ops::Range<f64>) -> f64 {
+        let own = self.served(during.clone()).filter(|record| record.clients == clients);
+        own.map(|record| record.gpu_seconds).sum::<f64>() / (during.end - during.start)
     }
 
     pub fn latency_ms(&self, percentile: f64, from: f64) -> f64 {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use proptest::{collection::vec, option, prelude::*, sample::select, test_runner::RngSeed};
 use testbed::sim::{Arrivals, Change, Clients, End, Model, Scenario, Server, run};
-use tidegate_scheduler::{Affinity, Policy, Pools, Settings};
+use tidegate_scheduler::{Affinity, Policy, Pools, Settings, TenantSpec};
 
 fn model() -> impl Strategy<Value = Model> {
     (0.0..20.0, 0.1..3.0, 8..200u32, option::of(select(vec![0.0, 0.0, 5.0]))).prop_map(
@@ -49,21 +49,35 @@ fn clients() -> impl Strategy<Value = Clients> {
         migrate_after: Duration::from_millis(50),
     });
     (
-        0..2usize,
+        (0..2usize, option::of(0..3usize)),
         arrivals,
         option::of(5.0..3000.0),
         affinity,
         select(vec![0.0, 0.2]),
         select(vec![0.0, 0.0, 0.005]),
     )
-        .prop_map(|(model, arrivals, deadline_ms, affinity, abandon, poison)| Clients {
-            model,
-            deadline_ms,
-            affinity,
-            abandon,
-            poison,
-            ..Clients::new(arrivals, 1..=8)
+        .prop_map(|((model, tenant), arrivals, deadline_ms, affinity, abandon, poison)| {
+            Clients {
+                model,
+                tenant,
+                deadline_ms,
+                affinity,
+                abandon,
+                poison,
+                ..Clients::new(arrivals, 1..=8)
+            }
         })
+}
+
+fn tenant() -> impl Strategy<Value = TenantSpec> {
+    (0.1..10.0, select(vec![0.0, 0.0, 0.2, 9.0]), option::of(0.2..3.0), any::<bool>()).prop_map(
+        |(weight, guarantee, cap, opportunistic)| TenantSpec {
+            weight,
+            guarantee,
+            cap,
+            opportunistic: opportunistic && guarantee == 0.0,
+        },
+    )
 }
 
 fn scenario() -> impl Strategy<Value = Scenario> {
@@ -81,21 +95,31 @@ fn scenario() -> impl Strategy<Value = Scenario> {
         Policy::RoundRobin,
         Policy::LeastRequest,
     ]);
-    (vec(model(), 2), vec(server(), 1..6), vec(clients(), 1..4), faults, policy, any::<u64>())
-        .prop_map(|(models, servers, clients, faults, policy, seed)| {
+    (
+        vec(model(), 2),
+        vec(server(), 1..6),
+        vec(clients(), 1..4),
+        faults,
+        policy,
+        any::<u64>(),
+        vec(tenant(), 3),
+        0..3u64,
+    )
+        .prop_map(|(models, servers, clients, faults, policy, seed, tenants, exempt)| {
             let changes = faults.into_iter().flat_map(|(at, lasts, server, change)| {
                 [
                     (at, server % servers.len(), change),
                     (at + lasts, server % servers.len(), Change::Recover),
                 ]
             });
-            let settings = Settings { policy, ..Settings::default() };
+            let settings = Settings { policy, exempt: Pools(exempt), ..Settings::default() };
             Scenario {
                 settings,
                 changes: changes.collect(),
                 models,
                 servers,
                 clients,
+                tenants,
                 seconds: 4.0,
                 seed,
             }

@@ -4,6 +4,7 @@ mod invariants;
 mod limits;
 mod runs;
 mod scheduling;
+mod sharing;
 
 fn program() -> &'static std::path::Path {
     env!("CARGO_BIN_EXE_testbed").as_ref()

@@ -27,7 +27,7 @@ fn capacity(scenario: &Scenario, rows: u32) -> f64 {
         .sum()
 }
 
-fn assert_all(what: &str, figures: Vec<(String, f64)>, holds: impl Fn(f64) -> bool) {
+pub fn assert_all(what: &str, figures: Vec<(String, f64)>, holds: impl Fn(f64) -> bool) {
     println!("{what}: {figures:.3?}");
     let misses: Vec<_> = figures.iter().filter(|(_, figure)| !holds(*figure)).collect();
     assert!(misses.is_empty(), "{what}: {misses:.3?}");

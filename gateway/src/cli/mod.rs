@@ -1,9 +1,12 @@
+mod remote;
+mod tables;
+
 use std::{ffi::OsString, process::ExitCode};
 
 use clap::Parser;
 
 use crate::{
-    config::{Config, Source},
+    config::{Config, Source, Watched},
     serve,
 };
 
@@ -15,6 +18,8 @@ enum Command {
     Serve(ServeOptions),
     /// Check a configuration without serving
     Check(Source),
+    #[command(flatten)]
+    Remote(remote::Command),
 }
 
 #[derive(Parser)]
@@ -35,7 +40,11 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
             log_to_stderr(options.log_level);
             serve::until_signalled(options)
         }
-        Command::Check(source) => check(&source),
+        Command::Check(source) => {
+            log_to_stderr(tracing::Level::WARN);
+            check(&source)
+        }
+        Command::Remote(command) => remote::run(command),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -56,13 +65,21 @@ fn log_to_stderr(level: tracing::Level) {
 }
 
 fn check(source: &Source) -> anyhow::Result<()> {
-    let config = Config::load(source, None)?;
+    let config = Config::load(source, None, &Watched::default())?;
     for endpoint in &config.endpoints {
-        let [http, grpc, metrics] = endpoint.listeners.each_ref().map(|listener| listener.address);
-        println!("endpoint {}: http {http}, grpc {grpc}, metrics {metrics}", endpoint.name);
+        let ports = endpoint
+            .listeners
+            .iter()
+            .map(|listen| format!("{} {}", listen.protocol.name(), listen.address));
+        println!("endpoint {}: {}", endpoint.name, ports.collect::<Vec<_>>().join(", "));
     }
     for backend in &config.backends {
         println!("pool {}: grpc {}, http {}", backend.pool.name, backend.grpc, backend.http);
+    }
+    for rules in config.tenants.iter().filter(|_| config.identities.is_some()) {
+        let (name, spec) = (&rules.name, rules.spec);
+        let cap = spec.cap.map_or("none".into(), |cap| cap.to_string());
+        println!("tenant {name}: weight {}, guarantee {}, cap {cap}", spec.weight, spec.guarantee);
     }
     println!("The configuration is valid.");
     Ok(())

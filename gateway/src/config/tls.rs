@@ -1,0 +1,54 @@
+//! The `tls` tables.
+
+use std::path::{Path, PathBuf};
+
+use tidegate_protos::tls::{Acceptor, Authorities, Connector, Credentials};
+use toml::Spanned;
+
+use super::{
+    Origin, file,
+    resolve::{Resolver, Result},
+};
+
+impl Resolver<'_> {
+    pub fn watch(&self, path: &Path) -> PathBuf {
+        self.watched.add(self.text.beside(path))
+    }
+
+    fn authorities(&self, path: &Spanned<PathBuf>) -> Result<Authorities> {
+        let read = Authorities::read(&self.watch(path.get_ref()));
+        let authorities = read.map_err(|error| self.text.origin(path.span()).error(error))?;
+        for error in &authorities.skipped {
+            tracing::warn!(%error, "a CA or revocation list is left out");
+        }
+        Ok(authorities)
+    }
+
+    pub fn acceptor(&self, table: &file::ServerTls) -> Result<Acceptor> {
+        let origin = self.text.origin(table.certificate.span());
+        if table.require_client_certificate && table.client_cas.is_none() {
+            return Err(origin.error("`require_client_certificate` needs `client_cas`"));
+        }
+        let own =
+            Credentials::read(&self.watch(table.certificate.get_ref()), &self.watch(&table.key));
+        let clients = table.client_cas.as_ref().map(|path| self.authorities(path)).transpose()?;
+        let clients = clients.map(|authorities| (authorities, table.require_client_certificate));
+        own.and_then(|own| Acceptor::new(own, clients)).map_err(|error| origin.error(error))
+    }
+
+    pub fn connector(&self, table: &file::ClientTls, origin: &Origin) -> Result<Connector> {
+        let own = match (&table.certificate, &table.key) {
+            (Some(certificate), Some(key)) => {
+                Some(Credentials::read(&self.watch(certificate), &self.watch(key)))
+            }
+            (None, None) => None,
+            _ => return Err(origin.error("`certificate` and `key` go together")),
+        };
+        let authorities = table.ca.as_ref().map(|path| self.authorities(path)).transpose()?;
+        let authorities = authorities.unwrap_or_else(Authorities::of_system);
+        let connector = own.transpose().and_then(|own| Connector::new(&authorities, own));
+        let mut connector = connector.map_err(|error| origin.error(error))?;
+        connector.server_name = table.server_name.clone();
+        Ok(connector)
+    }
+}

@@ -1,0 +1,136 @@
+use std::{sync::Arc, time::SystemTime};
+
+use arc_swap::ArcSwap;
+use jsonwebtoken::{
+    AlgorithmFamily, DecodingKey, Validation,
+    errors::ErrorKind,
+    jwk::{Jwk, PublicKeyUse},
+};
+use serde::Deserialize;
+
+use super::Remote;
+
+/// Seconds by which an issuer's clock may differ from ours.
+const LEEWAY: u64 = 30;
+/// A token without a key id is tried against each.
+const MAX_KEYS: usize = 64;
+
+#[derive(Debug)]
+pub struct Issuer {
+    pub name: String,
+    /// What `iss` must be.
+    pub url: String,
+    audience: String,
+    pub keys: ArcSwap<KeySet>,
+    pub remote: Option<Remote>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct KeySet(Vec<Jwk>);
+
+impl KeySet {
+    /// Keys of unknown kinds are skipped, and so are shared secrets.
+    pub fn parse(json: &[u8]) -> Result<KeySet, String> {
+        #[derive(Deserialize)]
+        struct Set {
+            keys: Vec<serde_json::Value>,
+        }
+        let set: Set = serde_json::from_slice(json)
+            .map_err(|error| format!("it is no JSON with a `keys` list (line {})", error.line()))?;
+        let keys =
+            set.keys.into_iter().filter_map(|key| serde_json::from_value::<Jwk>(key).ok()).filter(
+                |key| {
+                    key.common.public_key_use != Some(PublicKeyUse::Encryption)
+                        && DecodingKey::from_jwk(key)
+                            .is_ok_and(|key| key.family() != AlgorithmFamily::Hmac)
+                },
+            );
+        Some(KeySet(keys.take(MAX_KEYS).collect()))
+            .filter(|keys| !keys.0.is_empty())
+            .ok_or_else(|| "it has no public RSA, EC or OKP key".into())
+    }
+}
+
+/// Only says whose keys to try.
+pub fn claimed_issuer(token: &str) -> Option<String> {
+    #[derive(Deserialize)]
+    struct Claims {
+        iss: String,
+    }
+    jsonwebtoken::dangerous::insecure_decode_claims::<Claims>(token).ok().map(|claims| claims.iss)
+}
+
+const NO_KEY: &str = "is not signed by any of its issuer's keys";
+
+impl Issuer {
+    pub fn new(
+        name: &str,
+        url: &str,
+        audience: &str,
+        keys: Arc<KeySet>,
+        remote: Option<Remote>,
+    ) -> Issuer {
+        Issuer {
+            name: name.into(),
+            url: url.into(),
+            audience: audience.into(),
+            keys: keys.into(),
+            remote,
+        }
+    }
+
+    /// The subject and when it expires, or what is wrong with the token.
+    pub async fn verify(&self, token: &str) -> Result<(String, SystemTime), &'static str> {
+        match (self.verify_now(token), &self.remote) {
+            (Err(NO_KEY), Some(remote)) => {
+                remote.read_again().await;
+                self.verify_now(token)
+            }
+            (result, _) => result,
+        }
+    }
+
+    fn verify_now(&self, token: &str) -> Result<(String, SystemTime), &'static str> {
+        #[derive(Deserialize)]
+        struct Claims {
+            sub: String,
+            exp: f64,
+        }
+        let header = jsonwebtoken::decode_header(token)
+            .ok()
+            .filter(|header| header.alg.family() != AlgorithmFamily::Hmac);
+        let header = header.ok_or("has no RSA, ECDSA or EdDSA signature")?;
+        let mut validation = Validation::new(header.alg);
+        validation.set_required_spec_claims(&["exp", "iss", "aud", "sub"]);
+        validation.set_issuer(&[&self.url]);
+        validation.set_audience(&[&self.audience]);
+        (validation.leeway, validation.validate_nbf) = (LEEWAY, true);
+
+        let keys = self.keys.load();
+        let named = keys.0.iter().filter(|key| {
+            header.kid.is_none() || key.common.key_id.is_none() || key.common.key_id == header.kid
+        });
+        for key in named
+            .filter_map(|key| DecodingKey::from_jwk(key).ok())
+            .filter(|key| key.family() == header.alg.family())
+        {
+            return match jsonwebtoken::decode::<Claims>(token, &key, &validation)
+                .map_err(|error| error.into_kind())
+            {
+                Ok(token) => {
+                    Ok((token.claims.sub, super::unix_time(token.claims.exp + LEEWAY as f64)))
+                }
+                Err(ErrorKind::ExpiredSignature) => Err("has expired"),
+                Err(ErrorKind::ImmatureSignature) => Err("is not valid yet"),
+                Err(ErrorKind::InvalidAudience) => Err("is for another audience"),
+                Err(
+                    ErrorKind::MissingRequiredClaim(_)
+                    | ErrorKind::InvalidClaimFormat(_)
+                    | ErrorKind::Json(_),
+                ) => Err("lacks a proper `sub`, `aud` or `exp`"),
+                Err(_) => continue,
+            };
+        }
+        Err(NO_KEY)
+    }
+}

@@ -1,0 +1,194 @@
+//! The tenants that exist now, with the limits that hold for them.
+
+mod alias;
+mod overrides;
+mod seats;
+mod usage;
+
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
+
+pub use alias::Alias;
+use arc_swap::ArcSwap;
+pub use overrides::{Override, Overrides};
+use parking_lot::Mutex;
+pub use seats::{Holder, Seat, Seats};
+use tidegate_protos::Status;
+use tidegate_scheduler::{TenantId, TenantSpec};
+pub use usage::{Ledger, Usage, UsageRow};
+
+use crate::{
+    config::{Config, TenantRules},
+    dispatch::Dispatcher,
+    identity::Identity,
+    memory::Share,
+};
+
+pub struct Tenant {
+    /// `TEMPLATE:SUBJECT` for a template's.
+    pub name: String,
+    pub id: TenantId,
+    /// Follows reloads.
+    pub rules: ArcSwap<TenantRules>,
+    /// `None` for the anonymous tenant, which has nobody to be kept apart from.
+    pub memory: Option<Arc<Share>>,
+    usage: usage::Cache,
+    last_seen: Mutex<Instant>,
+}
+
+impl Tenant {
+    fn new(name: String, id: TenantId, rules: Arc<TenantRules>, has_others: bool) -> Arc<Tenant> {
+        let (memory, last_seen) = (has_others.then(Arc::default), Instant::now().into());
+        Arc::new(Tenant {
+            name,
+            id,
+            rules: rules.into(),
+            memory,
+            usage: Default::default(),
+            last_seen,
+        })
+    }
+
+    pub fn has_others(&self) -> bool {
+        self.memory.is_some()
+    }
+
+    fn is_from_template(&self) -> bool {
+        self.name.contains(':')
+    }
+}
+
+pub struct Roster {
+    dispatcher: Arc<Dispatcher>,
+    state: Mutex<State>,
+    /// Stands for callers whom nobody has asked who they are. It never has work.
+    pub stranger: Arc<Tenant>,
+}
+
+#[derive(Default)]
+struct State {
+    tenants: BTreeMap<String, Arc<Tenant>>,
+    overrides: Overrides,
+}
+
+impl Roster {
+    pub fn new(dispatcher: Arc<Dispatcher>) -> Roster {
+        let stranger = Tenant::new(
+            String::new(),
+            TenantId::default(),
+            TenantRules::unconfined("").into(),
+            true,
+        );
+        Roster { dispatcher, state: Mutex::default(), stranger }
+    }
+
+    pub fn apply(&self, config: &Config) {
+        let (state, has_others) = (&mut *self.state.lock(), config.identities.is_some());
+        let by_name: BTreeMap<_, _> =
+            config.tenants.iter().map(|rules| (&rules.name, rules)).collect();
+        state.tenants.retain(|_, tenant| {
+            let rules = by_name.get(&tenant.rules.load().name).filter(|rules| {
+                rules.max_subjects.is_some() == tenant.is_from_template()
+                    && has_others == tenant.has_others()
+            });
+            match rules {
+                Some(&rules) => tenant.rules.store(rules.clone()),
+                None => {
+                    self.dispatcher.with(|scheduler, now| scheduler.remove_tenant(now, tenant.id))
+                }
+            }
+            // A pool's index may have gone to another.
+            tenant.usage.lock().clear();
+            rules.is_some()
+        });
+        for rules in config.tenants.iter().filter(|rules| rules.max_subjects.is_none()) {
+            if !state.tenants.contains_key(&rules.name) {
+                self.add(state, rules.name.clone(), rules, has_others);
+            }
+        }
+        self.publish(state);
+    }
+
+    pub fn set_overrides(&self, overrides: Overrides) {
+        let state = &mut *self.state.lock();
+        state.overrides = overrides;
+        self.publish(state);
+    }
+
+    fn publish(&self, state: &State) {
+        for tenant in state.tenants.values() {
+            let spec = state.overrides.spec(&tenant.name, &tenant.rules.load());
+            self.dispatcher.with(|scheduler, now| scheduler.set_tenant(now, tenant.id, spec));
+        }
+    }
+
+    fn add(
+        &self,
+        state: &mut State,
+        name: String,
+        rules: &Arc<TenantRules>,
+        has_others: bool,
+    ) -> Arc<Tenant> {
+        let spec = state.overrides.spec(&name, rules);
+        let id = self.dispatcher.with(|scheduler, now| scheduler.add_tenant(now, spec));
+        let tenant = Tenant::new(name.clone(), id, rules.clone(), has_others);
+        state.tenants.insert(name, tenant.clone());
+        tenant
+    }
+
+    /// The tenant that an identity means, made from its template if need be.
+    pub fn admit(&self, identity: &Identity) -> Result<Arc<Tenant>, Status> {
+        let (state, rules) = (&mut *self.state.lock(), &identity.rules);
+        let name = identity
+            .subject
+            .as_ref()
+            .map_or_else(|| rules.name.clone(), |subject| format!("{}:{subject}", rules.name));
+        if let Some(tenant) = state.tenants.get(&name) {
+            *tenant.last_seen.lock() = Instant::now();
+            return Ok(tenant.clone());
+        }
+        let limit = rules.max_subjects.ok_or_else(left)?;
+        let siblings = state.tenants.range(format!("{}:", rules.name)..format!("{};", rules.name));
+        let siblings = siblings.map(|(_, tenant)| tenant);
+        if siblings.clone().count() >= limit {
+            let unused = siblings.filter(|tenant| Arc::strong_count(tenant) == 1);
+            let oldest =
+                unused.min_by_key(|tenant| *tenant.last_seen.lock()).cloned().ok_or_else(|| {
+                    Status::unavailable(format!(
+                        "the template '{}' has {limit} tenants in use, its limit (max_subjects)",
+                        rules.name
+                    ))
+                })?;
+            state.tenants.remove(&oldest.name);
+            self.dispatcher.with(|scheduler, now| scheduler.remove_tenant(now, oldest.id));
+        }
+        Ok(self.add(state, name, rules, true))
+    }
+
+    pub fn tenants(&self) -> Vec<Arc<Tenant>> {
+        self.state.lock().tenants.values().cloned().collect()
+    }
+
+    pub fn overrides(&self) -> Overrides {
+        self.state.lock().overrides.clone()
+    }
+
+    pub fn spec(&self, tenant: &Tenant) -> TenantSpec {
+        self.state.lock().overrides.spec(&tenant.name, &tenant.rules.load())
+    }
+
+    pub fn guaranteed_gpus(&self) -> f64 {
+        let state = self.state.lock();
+        state
+            .tenants
+            .values()
+            .map(|tenant| state.overrides.spec(&tenant.name, &tenant.rules.load()).guarantee)
+            .sum()
+    }
+}
+
+pub fn left() -> Status {
+    Status::new(
+        tidegate_protos::Code::UNAUTHENTICATED,
+        "the caller's tenant has been removed from the gateway",
+    )
+}

@@ -1,0 +1,78 @@
+//! What an operator has changed, over what the file says.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Deserializer, Serialize};
+use tidegate_scheduler::TenantSpec;
+
+use crate::config::{Amount, TenantRules};
+
+/// By the name of a tenant or template.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Overrides(pub BTreeMap<String, Override>);
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Override {
+    /// `Some(None)` lifts the file's cap.
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub cap: Option<Option<f64>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guarantee: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub opportunistic: Option<bool>,
+}
+
+fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Option<f64>>, D::Error> {
+    Deserialize::deserialize(deserializer).map(Some)
+}
+
+impl Override {
+    pub fn check(&self) -> Result<(), String> {
+        [
+            (Amount::Cap, self.cap.flatten()),
+            (Amount::Guarantee, self.guarantee),
+            (Amount::Weight, self.weight),
+        ]
+        .into_iter()
+        .try_for_each(|(amount, value)| value.map_or(Ok(()), |value| amount.check(value).map(drop)))
+    }
+
+    pub fn over(self, under: Override) -> Override {
+        Override {
+            cap: self.cap.or(under.cap),
+            guarantee: self.guarantee.or(under.guarantee),
+            weight: self.weight.or(under.weight),
+            opportunistic: self.opportunistic.or(under.opportunistic),
+        }
+    }
+
+    pub fn keys(&self) -> Vec<String> {
+        let keys = [
+            ("cap", self.cap.is_some()),
+            ("guarantee", self.guarantee.is_some()),
+            ("weight", self.weight.is_some()),
+            ("opportunistic", self.opportunistic.is_some()),
+        ];
+        keys.into_iter().filter(|(_, is_set)| *is_set).map(|(key, _)| key.into()).collect()
+    }
+}
+
+impl Overrides {
+    pub fn of(&self, name: &str, rules: &TenantRules) -> Override {
+        let find = |name: &str| self.0.get(name).copied().unwrap_or_default();
+        find(name).over(find(&rules.name))
+    }
+
+    /// A cap, or being opportunistic, wins over a guarantee.
+    pub fn spec(&self, name: &str, rules: &TenantRules) -> TenantSpec {
+        let (changed, file) = (self.of(name, rules), rules.spec);
+        let (cap, opportunistic) =
+            (changed.cap.unwrap_or(file.cap), changed.opportunistic.unwrap_or(file.opportunistic));
+        let most = if opportunistic { 0.0 } else { cap.unwrap_or(f64::MAX) };
+        let guarantee = changed.guarantee.unwrap_or(file.guarantee).min(most);
+        TenantSpec { weight: changed.weight.unwrap_or(file.weight), guarantee, cap, opportunistic }
+    }
+}

@@ -1,0 +1,152 @@
+//! Tenants: their limits, what each attempt costs them, and how they stand.
+
+use super::{Claim, Permit, Scheduler, State};
+use crate::{
+    Health, Outcome, PermitId, Refusal, RequestId, TenantId, TenantSpec, TenantStatus, Time, Wait,
+    tenant::Tenant,
+};
+
+/// Seconds for which a cap is named as the reason after it last held work back. A tenant at its
+/// cap is let through again and again.
+const CAP_LINGERS: f64 = 0.5;
+
+impl Scheduler {
+    pub fn add_tenant(&mut self, now: Time, spec: TenantSpec) -> TenantId {
+        let mut tenant = Tenant::default();
+        tenant.set_spec(now, spec);
+        self.tenants.insert(tenant)
+    }
+
+    pub fn set_tenant(&mut self, now: Time, id: TenantId, spec: TenantSpec) {
+        let Some(tenant) = self.tenants.get_mut(id).filter(|tenant| tenant.spec != spec) else {
+            return;
+        };
+        tenant.set_spec(now, spec);
+        tenant.capped_at = None;
+        if tenant.requests > 0 {
+            for model in self.models.keys().collect::<Vec<_>>() {
+                let queues = self.models[model].queues.iter_mut();
+                queues.for_each(|queue| queue.reconsider(id, &self.tenants[id]));
+                self.pump(now, model);
+            }
+        }
+    }
+
+    /// Its waiting requests are refused. Those that run may finish.
+    pub fn remove_tenant(&mut self, now: Time, id: TenantId) {
+        let Some(tenant) = self.tenants.get_mut(id) else { return };
+        tenant.retired = true;
+        if tenant.requests == 0 {
+            self.tenants.remove(id);
+            return;
+        }
+        let waiting = self
+            .requests
+            .iter()
+            .filter(|(_, tracked)| tracked.request.tenant == id && tracked.attempts.is_empty());
+        for request in waiting.map(|(request, _)| request).collect::<Vec<_>>() {
+            self.refuse(now, request, Refusal::NoTenant);
+        }
+    }
+
+    /// The GPUs of the servers that take work.
+    pub fn gpus(&self) -> u32 {
+        let up = self.servers.values().filter(|server| server.health == Health::Up);
+        up.fold(0, |sum, server| sum.saturating_add(server.spec.gpus.max(1)))
+    }
+
+    pub fn tenant_status(&self, now: Time, id: TenantId) -> TenantStatus {
+        let Some(tenant) = self.tenants.get(id) else { return TenantStatus::default() };
+        let mut status = TenantStatus {
+            gpus: tenant.gpus.at(now),
+            running: tenant.running,
+            ..Default::default()
+        };
+        let queues = self.models.values().flat_map(|model| &model.queues);
+        for line in queues.take_while(|_| tenant.requests > 0).filter_map(|queue| queue.line(id)) {
+            status.waiting += line.len();
+            if let Some(first) =
+                line.first().filter(|first| now.since(first.since) >= status.queue_delay)
+            {
+                status.queue_delay = now.since(first.since);
+                status.waiting_for = self.reason_for_wait(now, first.id);
+            }
+        }
+        status
+    }
+
+    /// Why a request has waited. Its tenant's limits come first, since an operator can change them.
+    pub(super) fn reason_for_wait(&self, now: Time, id: RequestId) -> Option<Wait> {
+        let tracked = self.requests.get(id)?;
+        let (why, tenant) = (tracked.waited_for?, &self.tenants[tracked.request.tenant]);
+        let was_capped =
+            tenant.capped_at.is_some_and(|at| at >= tracked.arrived && now.since(at) < CAP_LINGERS);
+        Some(match (why, tracked.state) {
+            (Wait::NoServer, _) | (_, State::Held | State::Running | State::Ended) => why,
+            _ if was_capped || tenant.spec.cap == Some(0.0) => Wait::Cap,
+            (Wait::FullWindows, _) if tenant.spec.opportunistic => Wait::SpareCapacity,
+            _ => why,
+        })
+    }
+
+    pub(super) fn shrink_guarantees(&mut self, now: Time) {
+        let wanted =
+            |tenant: &Tenant| if tenant.requests > 0 { tenant.spec.guarantee } else { 0.0 };
+        let total: f64 = self.tenants.values().map(wanted).sum();
+        if total > 0.0 {
+            let factor = (f64::from(self.gpus()) / total).min(1.0);
+            self.tenants.values_mut().for_each(|tenant| tenant.shrink_guarantee(now, factor));
+        }
+    }
+
+    /// Charges a new attempt its estimate.
+    pub(super) fn open_account(&mut self, now: Time, id: PermitId) {
+        let permit = &self.permits[id];
+        let (tenant, server) = (&mut self.tenants[permit.tenant], &mut self.servers[permit.server]);
+        tenant.running += 1;
+        tenant.has_overdraft |= permit.is_overdraft;
+        tenant.charge(now, &permit.charge, permit.charge.seconds);
+        server.opportunists += u32::from(permit.is_opportunistic);
+
+        let tenant = &self.tenants[permit.tenant];
+        let takes_claim = server.claim.is_none_or(|claim| {
+            claim.tenant == permit.tenant
+                || self.tenants[claim.tenant].yields_to(tenant, now, permit.charge.pool)
+        });
+        if takes_claim && !permit.is_opportunistic {
+            server.claim = Some(Claim { tenant: permit.tenant, model: permit.model, permit: id });
+        }
+    }
+
+    /// Corrects the estimate by the time that the attempt was `executed` for, and returns its cost.
+    pub(super) fn close_account(
+        &mut self,
+        now: Time,
+        id: PermitId,
+        permit: &Permit,
+        outcome: Outcome,
+        executed: f64,
+    ) -> f64 {
+        let (tenant, server) = (&mut self.tenants[permit.tenant], &mut self.servers[permit.server]);
+        let estimate = permit.charge.seconds;
+        let ran = matches!(
+            outcome,
+            Outcome::Served | Outcome::Expired | Outcome::Failed | Outcome::Dropped
+        ) && !permit.stuck;
+        server.overlap.add(now, if ran { executed } else { 0.0 }, server.spec.gpus);
+        let seconds = match outcome {
+            Outcome::Invalid | Outcome::Full | Outcome::Declined | Outcome::Unreachable => 0.0,
+            // A GPU does not stop in mid-batch.
+            Outcome::Dropped if ran && !permit.answering => estimate,
+            _ if ran => server.overlap.split(executed),
+            _ => estimate,
+        };
+        tenant.running -= 1;
+        tenant.has_overdraft &= !permit.is_overdraft;
+        tenant.charge(now, &permit.charge, seconds - estimate);
+        tenant.gpus.add(now, seconds);
+        server.opportunists -= u32::from(permit.is_opportunistic);
+        server.claim.take_if(|claim| claim.permit == id);
+        seconds
+    }
+}

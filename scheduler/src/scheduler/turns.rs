@@ -1,0 +1,206 @@
+//! Whose request goes next.
+
+use super::{Scheduler, State, Timer, dispatch::Way};
+use crate::{
+    ModelId, Pools, RequestId, TenantId, Time, Wait,
+    placement::{Choice, Placement},
+    queue::{Line, Queue, Tier},
+};
+
+/// How many regular tenants are tried, when those before them have reasons of their own to wait.
+const TURNS: usize = 3;
+
+/// What came of offering a tenant its turn.
+#[derive(PartialEq)]
+enum Turn {
+    /// The queue has changed.
+    Taken,
+    /// The next tenant may fare better.
+    Passed,
+    Blocked,
+}
+
+impl Scheduler {
+    /// Dispatches all that can be dispatched of one model.
+    pub(super) fn pump(&mut self, now: Time, id: ModelId) {
+        while let Some(model) = self.models.get_mut(id).filter(|model| !model.open.is_empty()) {
+            for queue in &mut model.queues {
+                queue.refresh(now, &self.tenants, model.pools & queue.class.affinity.allowed);
+            }
+            if model.queues.len() > 1 {
+                model.queues.sort_by_key(|queue| queue.urgency(now));
+            }
+            if !(0..model.queues.len()).any(|queue| self.advance_queue(now, id, queue)) {
+                let unparks_at = self.models[id].queues.iter().filter_map(Queue::unparks_at).min();
+                return self.wake_at(now, id, unparks_at);
+            }
+        }
+    }
+
+    /// Returns whether the queue has changed.
+    fn advance_queue(&mut self, now: Time, id: ModelId, index: usize) -> bool {
+        let (model, exempt) = (&self.models[id], self.settings.exempt);
+        let queue = &model.queues[index];
+        if queue.len() == 0 {
+            return false;
+        }
+        let owed = queue.first_owed(now);
+        let has_exempt_pool = model.is_served_in(exempt & queue.class.affinity.allowed);
+        let mut capped = has_exempt_pool.then(|| queue.turns(Tier::Capped).next()).flatten();
+        if owed.is_some_and(|tenant| {
+            self.offer(now, id, index, tenant, Tier::Owed, false) == Turn::Taken
+        }) {
+            return true;
+        }
+        for turn in 0..TURNS {
+            let next = self.models[id].queues[index].turns(Tier::Regular).nth(turn);
+            if let Some((_, tenant)) =
+                capped.take_if(|first| next.is_none_or(|next| first.0 < next.0))
+                && self.offer(now, id, index, tenant, Tier::Capped, false) == Turn::Taken
+            {
+                return true;
+            }
+            let Some((_, tenant)) = next else { break };
+            match self.offer(now, id, index, tenant, Tier::Regular, turn + 1 == TURNS) {
+                Turn::Taken => return true,
+                Turn::Blocked => return false,
+                Turn::Passed => {}
+            }
+        }
+        [Tier::Late, Tier::Opportunistic].into_iter().any(|tier| {
+            let first = self.models[id].queues[index].turns(tier).next();
+            first.is_some_and(|(_, tenant)| {
+                self.offer(now, id, index, tenant, tier, true) == Turn::Taken
+            })
+        })
+    }
+
+    fn placement<'a>(
+        &'a self,
+        now: Time,
+        id: ModelId,
+        queue: &'a Queue,
+        tenant: TenantId,
+        line: &'a Line,
+    ) -> Placement<'a> {
+        Placement {
+            now,
+            policy: self.settings.policy,
+            model_id: id,
+            model: &self.models[id],
+            class: queue.class,
+            line,
+            backlog: line.size(),
+            tenant_id: tenant,
+            tenant: &self.tenants[tenant],
+            usable: queue.class.affinity.allowed,
+            tenants: &self.tenants,
+            servers: &self.servers,
+            requests: &self.requests,
+        }
+    }
+
+    /// The `last` tenant to be asked answers for all that wait behind it.
+    fn offer(
+        &mut self,
+        now: Time,
+        id: ModelId,
+        index: usize,
+        tenant: TenantId,
+        tier: Tier,
+        last: bool,
+    ) -> Turn {
+        let queue = &mut self.models[id].queues[index];
+        if let Some(until) = self.tenants[tenant].capped_until(now).filter(|_| tier != Tier::Capped)
+        {
+            self.tenants[tenant].capped_at = Some(now);
+            queue.park(now, tenant, &self.tenants[tenant], until);
+            return Turn::Taken;
+        }
+        queue.promote(tenant);
+        let queue = &self.models[id].queues[index];
+        let Some(line) = queue.line(tenant) else { return Turn::Passed };
+        let mut placement = self.placement(now, id, queue, tenant, line);
+        placement.usable =
+            placement.usable & if tier == Tier::Capped { self.settings.exempt } else { Pools::ALL };
+        if last {
+            placement.backlog = placement.backlog.max(queue.size());
+        }
+        match placement.choose(queue.size()) {
+            Choice::Send { entry, lane, migrated, sample } => {
+                let model = &mut self.models[id];
+                let server = model.lanes[lane].server;
+                if sample && model.lanes[lane].ejected {
+                    model.lanes[lane].state.standing.start_trial(now);
+                } else if sample {
+                    model.sampled_on = model.turn;
+                }
+                self.dispatch(
+                    now,
+                    entry.id,
+                    server,
+                    if migrated { Way::Migration } else { Way::Plain },
+                );
+                Turn::Taken
+            }
+            Choice::Late(entry) => {
+                self.models[id].queues[index].mark_late(tenant, &self.tenants[tenant], entry.rank);
+                self.requests[entry.id].waited_for = Some(Wait::Deadline);
+                Turn::Taken
+            }
+            Choice::Wait { why, until } => {
+                let first = line.entries().next().map(|entry| entry.id);
+                let is_retry = first.is_some_and(|first| !self.requests[first].tried.is_empty());
+                if let Some(first) =
+                    first.filter(|_| why != Wait::FullWindows && tier != Tier::Capped)
+                {
+                    self.requests[first].waited_for = Some(why);
+                }
+                match why {
+                    Wait::PreferredPool => _ = self.spilling.insert(id),
+                    Wait::Share | Wait::SpareCapacity => _ = self.yielding.insert(id),
+                    _ => {}
+                }
+                self.wake_at(now, id, until);
+                match why {
+                    Wait::FullWindows | Wait::NoServer | Wait::SequenceSlot if !is_retry => {
+                        Turn::Blocked
+                    }
+                    _ => Turn::Passed,
+                }
+            }
+        }
+    }
+
+    fn wake_at(&mut self, now: Time, id: ModelId, at: Option<Time>) {
+        let model = &mut self.models[id];
+        if let Some(at) = at.filter(|&at| model.wakes_at.is_none_or(|set| set <= now || at < set)) {
+            model.wakes_at = Some(at);
+            self.timers.insert((at, Timer::Wake(id)));
+        }
+    }
+
+    /// A new request whose turn it is need not wait for other tenants' work to leave a window.
+    pub(super) fn try_overdraft(&mut self, now: Time, id: RequestId) {
+        let Some(tracked) = self.requests.get(id) else { return };
+        let (model, tenant_id) = (tracked.request.model, tracked.request.tenant);
+        let (State::Queued(class), tenant) = (tracked.state, &self.tenants[tenant_id]) else {
+            return;
+        };
+        if tenant.has_overdraft || class.starts_sequence || tenant.capped_until(now).is_some() {
+            return;
+        }
+        let Some(queue) = self.models[model].queues.iter().find(|queue| queue.class == class)
+        else {
+            return;
+        };
+        let is_next =
+            || queue.turns(Tier::Regular).next().is_some_and(|(_, next)| next == tenant_id);
+        let line = queue.line(tenant_id).filter(|line| line.len() == 1 && is_next());
+        let lane = line
+            .and_then(|line| self.placement(now, model, queue, tenant_id, line).choose_overdraft());
+        if let Some(server) = lane.map(|lane| self.models[model].lanes[lane].server) {
+            self.dispatch(now, id, server, Way::Overdraft);
+        }
+    }
+}
