@@ -3,22 +3,20 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from bench import traffic
+from bench.recipes import Recipe, sleeper
 from bench.run import Run
 from bench.traffic import Load, Outcome
 from harness import models
 from harness.address import Address
-from harness.models import Model
 
 DIRECT = "servers alone"
 MIXED_SPEEDS = (1.0, 2.0, 4.0)
 MIXED_ROWS = "1:31"
 
-# From a server's speed, its batch log and its device's lock file.
-Recipe = Callable[[float, Path, Path], Sequence[Model]]
+Batch = dict[str, Any]  # A line of a sleeper's log.
 Job = tuple[Address, Load, Sequence[Address]]  # The arguments of `traffic.send`.
 
 
@@ -50,7 +48,7 @@ class Pool:
         self.routes = list(self.addresses)
         run.uses_triton(self.servers[0], "with models that sleep in place of GPU work")
 
-    def take_batches(self) -> list[list[dict[str, Any]]]:
+    def take_batches(self) -> list[list[Batch]]:
         """Each server's batches since the last call."""
         batches = [models.read_batches(log) for log in self._logs]
         for log in self._logs:
@@ -96,23 +94,25 @@ class Pool:
         start = min(batch["start"] for server in batches for batch in server) + load.warmup
         # The first batch starts a little after the load does, and so the load ends a little early.
         end = start + load.seconds - 0.1
-        return [self._rows(server, start, end) / (end - start) for server in batches], outcomes
+        return [self.rows(server, start, end) / (end - start) for server in batches], outcomes
 
-    def _rows(self, batches: Sequence[dict[str, Any]], start: float, end: float) -> float:
-        """A batch on an edge counts in part. Whole ones would make a short run err by several %."""
-        rows = 0.0
-        for batch in batches:
-            inside = min(end, batch["start"] + batch["seconds"]) - max(start, batch["start"])
-            share = max(0, inside) / batch["seconds"]
-            rows += share * sum(batch["rows"]) * self._costs.get(batch["model"], 1)
-        return rows
+    def rows(self, batches: Sequence[Batch], start: float, end: float) -> float:
+        return sum(
+            part_between(batch, start, end)
+            * sum(batch["rows"])
+            * self._costs.get(batch["model"], 1)
+            for batch in batches
+        )
+
+
+def part_between(batch: Batch, start: float, end: float) -> float:
+    """A batch on an edge counts in part. Whole ones would make a short run err by several %."""
+    inside = min(end, batch["start"] + batch["seconds"]) - max(start, batch["start"])
+    return float(max(0, inside) / batch["seconds"])
 
 
 def mixed_pool(run: Run, speeds: Sequence[float] = MIXED_SPEEDS) -> Pool:
-    def recipe(speed: float, log: Path, _: Path) -> list[Model]:
-        return [models.sleeper(fixed_ms=2, row_ms=2, speed=speed, max_batch_size=64, log=log)]
-
-    return Pool(run, speeds, recipe)
+    return Pool(run, speeds, sleeper(fixed_ms=2, row_ms=2, max_batch_size=64))
 
 
 def describe_mixed(pool: Pool) -> str:

@@ -27,6 +27,7 @@ class Load:
     count: int | None = None
     timeout: float | None = None
     seed: int = 1
+    id_prefix: str | None = None
 
     def at(self, concurrency: int) -> "Load":
         return replace(self, concurrency=concurrency)
@@ -43,6 +44,7 @@ class Load:
             "--request-count": self.count,
             "--timeout": _span(self.timeout),
             "--seed": self.seed,
+            "--id-prefix": self.id_prefix,
         }
         return ["-b", self.rows, *(f"{k}={v}" for k, v in flags.items() if v is not None)]
 

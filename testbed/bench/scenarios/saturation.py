@@ -2,16 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
-from typing import Any
 
-from bench.pool import DIRECT, Pool, Recipe
+from bench.pool import DIRECT, Pool
+from bench.recipes import STEP_COSTS, Recipe, ensemble, sleeper, two_models
 from bench.relay import Relay
 from bench.result import GATEWAY, NO_FAILURES, Target
 from bench.run import Benchmark, Proxy, Run
 from bench.traffic import Load
-from harness import models
-from harness.models import Model
 
 SPEEDS = (1.0, 2.0)
 WARMUP = 0.6
@@ -29,36 +26,6 @@ class Case:
     targets: Sequence[str] = ("sleeper",)
     costs: Mapping[str, float] = field(default_factory=dict)
     round_trip_ms: float = 0
-
-
-def sleeper(**settings: Any) -> Recipe:
-    return lambda speed, log, _: [models.sleeper(speed=speed, log=log, **settings)]
-
-
-def two_models(speed: float, log: Path, lock: Path, second_width: int = 4) -> list[Model]:
-    """On one device. The second takes twice as long as the first."""
-    common: dict[str, Any] = dict(fixed_ms=12, row_ms=0.5, max_batch_size=32, log=log, lock=lock)
-    return [
-        models.sleeper("first", speed=speed, **common),
-        models.sleeper("second", speed=speed / 2, width=second_width, **common),
-    ]
-
-
-def ensemble(speed: float, log: Path, lock: Path) -> list[Model]:
-    first, second = two_models(speed, log, lock, second_width=1)
-    chain = models.ensemble("chain").config
-    steps = [
-        {**step, "model_name": model.name}
-        for step, model in zip(chain["ensemble_scheduling"]["step"], (first, second), strict=True)
-    ]
-    config = {
-        **chain,
-        "max_batch_size": first.config["max_batch_size"],
-        "input": first.config["input"],
-        "output": second.config["output"],
-        "ensemble_scheduling": {"step": steps},
-    }
-    return [first, second, Model("chain", config, None)]
 
 
 CASES = {
@@ -96,8 +63,7 @@ CASES = {
         rows=4,
         levels=(16, 32, 64),
         targets=("chain",),
-        # A row is done in two parts, in proportion to the steps' times.
-        costs={"first": 1 / 3, "second": 2 / 3},
+        costs=STEP_COSTS,
     ),
     "far-server": Case(
         "4-row requests; a batch of up to 32 takes 16 + 0.5 * rows ms; a relay adds 50 ms to each "

@@ -1,0 +1,186 @@
+"""How two tenants' GPU time is divided."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from bench import recipes, tenants
+from bench.peers import Envoy, HAProxy, Nginx
+from bench.pool import MIXED_SPEEDS, Pool, mixed_pool
+from bench.result import GATEWAY, NO_FAILURES, Figure, Target
+from bench.run import Benchmark, Run
+from bench.tenants import FLOOD, FLOOD_SPEEDS, Record, Tenant, Visit
+from harness.address import Address
+from harness.gateway import Gateway
+
+NO_TENANTS = "Tidegate without tenants"
+TOLERANCE = 3  # Percentage points.
+SECONDS = 3
+# A returning tenant's share is looked at over spans this long: about four batches on each server.
+SPAN = 0.25
+
+LIGHT = Tenant("light", rows=16, in_flight=8)
+# Each holds about twice the rows that the servers' windows take, and so always has work waiting.
+STEADY = Tenant("steady", rows=16, in_flight=32)
+LARGE = Tenant("large", rows=32, in_flight=16)
+SMALL = Tenant("small", rows=2, in_flight=256)
+# Half the flood, which halves the time that its backlog takes to drain after each run.
+HEAVY = Tenant("heavy", rows=16, in_flight=64)
+
+
+def equal_pool(run: Run) -> Pool:
+    return mixed_pool(run, FLOOD_SPEEDS)
+
+
+def ensemble_pool(run: Run) -> Pool:
+    return Pool(run, FLOOD_SPEEDS, recipes.ensemble, recipes.STEP_COSTS)
+
+
+@dataclass(frozen=True)
+class Case:
+    first: Tenant
+    second: Tenant
+    due: float | None = 50  # The first tenant's, in percent.
+    pool: Callable[[Run], Pool] = equal_pool
+
+
+CASES = {
+    "flood": Case(LIGHT, FLOOD),
+    "sizes": Case(SMALL, LARGE),
+    "weights-3:1": Case(STEADY.having(weight=3), HEAVY, 75),
+    "weights-1:3": Case(STEADY, HEAVY.having(weight=3), 25),
+    "sizes-3:1": Case(SMALL.having(weight=3), LARGE, 75),
+    "sizes-1:3": Case(SMALL, LARGE.having(weight=3), 25),
+    # Alike tenants would get half each by symmetry alone, so in these three the sizes differ too.
+    "speeds": Case(replace(SMALL, in_flight=384), replace(LARGE, in_flight=24), pool=mixed_pool),
+    "ensemble": Case(
+        replace(SMALL, model="chain"), replace(LARGE, model="chain"), pool=ensemble_pool
+    ),
+    "ensemble-and-step": Case(
+        replace(STEADY, model="chain"), replace(LARGE, model="first"), pool=ensemble_pool
+    ),
+    "guarantee": Case(STEADY.having(guarantee=1.2), HEAVY.having(weight=100), None),
+    "opportunistic": Case(STEADY, FLOOD.having(opportunistic=True), 100),
+    "returning": Case(STEADY, HEAVY),
+}
+
+
+def figures(
+    case: Case, record: Record, entry: Gateway | Address, start: float, end: float
+) -> dict[str, float]:
+    values = {
+        "share": record.percent(case.first, start, end),
+        "gpus": record.gpus(case.first, start, end),
+        "busy": record.gpus(None, start, end),
+        "rows": record.rows_per_second(start, end),
+    }
+    if isinstance(entry, Gateway):
+        values["accounted_first"] = record.accounted(entry, case.first)
+        values["accounted_second"] = record.accounted(entry, case.second)
+    return values
+
+
+def contend(run: Run, pool: Pool, name: str, subject: str, entry: Gateway | Address) -> None:
+    case, start = CASES[name], tenants.warmup(run)
+    end = start + run.seconds(SECONDS)
+    record = tenants.play(run, pool, entry, [Visit(case.first, 0, end), Visit(case.second, 0, end)])
+    run.record(name, subject, *record.outcomes, **figures(case, record, entry, start, end))
+
+
+def measure_steady(run: Run, pool: Pool, name: str) -> None:
+    case = CASES[name]
+    for _ in range(run.repeats):
+        with tenants.front(run, pool, [case.first, case.second]) as gateway:
+            contend(run, pool, name, GATEWAY, gateway)
+    if isinstance(guarantee := case.first.settings.get("guarantee"), float):
+        target = Target("at least", 0.95 * guarantee, every_repeat=True)
+        run.result.check(name, "gpus", GATEWAY, target)
+
+
+def measure_flood(run: Run, pool: Pool, name: str) -> None:
+    case = CASES[name]
+    kinds = [Nginx, HAProxy, *([Envoy] if run.has_envoy() else [])]
+    started = [run.peer(kind(run.lab.path("peer"), pool.addresses)) for kind in kinds]
+    peers = {peer.name: peer for peer in started}
+    for _, subject, peer in run.rounds({GATEWAY: None, NO_TENANTS: None, **peers}):
+        if peer:
+            contend(run, pool, name, subject, peer.address)
+            continue
+        known = [case.first, case.second] if subject == GATEWAY else []
+        with tenants.front(run, pool, known) as gateway:
+            contend(run, pool, name, subject, gateway if known else gateway.address)
+    for peer in peers.values():
+        peer.kill()
+    run.result.compare(name, "rows", GATEWAY, NO_TENANTS, Target("at least", 0.95))
+
+
+def measure_return(run: Run, pool: Pool, name: str) -> None:
+    case, leaves = CASES[name], tenants.warmup(run)
+    returns = 2.5 * leaves
+    settled = returns + 1
+    end = settled + run.seconds(SECONDS)
+    run.note(
+        f"{name}: `{case.first.name}` stops at {leaves:g} s and is started again at {returns:g} s. "
+        f"It has its share back at the end of the first {SPAN:g} s in which it gets at least "
+        f"{50 - TOLERANCE}%, so no figure can be lower than that. Its share is measured from 1 s "
+        "after its return."
+    )
+    visits = [
+        Visit(case.first, 0, leaves),
+        Visit(case.first, returns, end),
+        Visit(case.second, 0, end),
+    ]
+    delays = []
+    for _ in range(run.repeats):
+        with tenants.front(run, pool, [case.first, case.second]) as gateway:
+            record = tenants.play(run, pool, gateway, visits)
+            values = figures(case, record, gateway, settled, end)
+        run.record(name, GATEWAY, *record.outcomes, **values)
+        at = returns + SPAN
+        while at < end and record.percent(case.first, at - SPAN, at) < 50 - TOLERANCE:
+            at += 0.01
+        delays.append(at - returns)
+    target = Target("at most", 1, every_repeat=True)
+    run.result.figures.append(Figure(name, "Seconds until its share is back", delays, target))
+
+
+def measure(run: Run) -> None:
+    result, speeds = run.result, ", ".join(f"{speed:g}" for speed in MIXED_SPEEDS)
+    result.method = f"""
+        Two servers batch up to 64 rows dynamically, and a batch takes 1 + rows ms. In `speeds`
+        there are three, and it takes (2 + 2 * rows) / speed ms at speeds {speeds}. The ensemble
+        `chain` has two steps that take turns on each server's device: a batch of up to 32 rows
+        takes 6 + rows / 4 ms in `first`, and twice that in the other.
+
+        Two tenants keep requests in flight, as listed below the tables. Shares are the first one's,
+        over {run.seconds(SECONDS):g} s after a warm-up of {tenants.warmup(run):g} s, {run.repeats}
+        times. Sizes of 16:1 are 32 and 2 rows, because with 16 and 1 Triton's Python backend would
+        take much of the time on two cores. "GPUs busy" shows that the sleep dominates. The peers
+        send each request to the server with the fewest in flight, as set in
+        testbed/bench/templates.
+
+        {tenants.GROUND_TRUTH} {tenants.ACCOUNTED}"""
+    result.columns = {
+        "share": "Share, %",
+        "gpus": "Its GPUs",
+        "busy": "GPUs busy",
+        "rows": "Rows/s",
+        "accounted_first": "Accounted, first",
+        "accounted_second": "Accounted, second",
+        "failed": "Failed",
+    }
+
+    pool_of = functools.cache(lambda make: make(run))
+    special = {"flood": measure_flood, "returning": measure_return}
+    for name in run.cases:
+        case = CASES[name]
+        run.note(f"{name}: {case.first}, and {case.second}.")
+        special.get(name, measure_steady)(run, pool_of(case.pool), name)
+        if case.due is not None:
+            off = [abs(share - case.due) for share in result.values(name, GATEWAY, "share")]
+            target = Target("at most", TOLERANCE, every_repeat=True)
+            result.figures.append(Figure(name, f"Points off its due of {case.due:g}%", off, target))
+        result.check(name, "failed", GATEWAY, NO_FAILURES)
+
+
+BENCHMARK = Benchmark("shares", "two tenants' shares of GPU time", measure, list(CASES), 2)
