@@ -22,6 +22,9 @@ def bearer(tenant):
     return Credentials(f"token-of-{tenant}-5f3a9c1e7b")
 
 
+SCAN, OTHER = bearer("scan"), bearer("other")
+
+
 def hashed(token):
     return f"sha256:{hashlib.sha256(token.encode()).hexdigest()}"
 
@@ -52,6 +55,15 @@ def operated(lab, *servers, **tables):
     config = {**one_pool(*(server.address for server in servers)), **tables}
     gateway = lab.gateway(config, env=WITH_ADMIN_TOKEN)
     return gateway, Admin(gateway)
+
+
+def beside_another(lab, site, tables=None, **keys):
+    """A gateway with the tenant `scan`, which has these keys, and the tenant `other`."""
+    return operated(lab, site.first, tenants=with_tokens(scan=keys, other={}), **(tables or {}))
+
+
+def await_scan(admin, **state):
+    wait_until(lambda: state.items() <= admin.tenants()["scan"].items(), f"scan to have {state}")
 
 
 def templated(lab, server, **keys):

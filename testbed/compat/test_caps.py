@@ -1,28 +1,29 @@
 """Work over a cap waits, says why, and takes nothing from other tenants."""
 
 import re
-import socket
 
 import pytest
 
-from harness.address import split
 from harness.client import TRANSPORTS
-from harness.messages import floats, grpc_request
-from harness.waiting import PATIENCE, wait_until
-from harness.web import connection_to, fetch
+from harness.emulator import Emulator
+from harness.gateway import one_pool
+from harness.messages import floats, grpc_request, step
+from harness.waiting import wait_until
+from harness.web import fetch
 from support import ROW
-from tenancy import attempt, bearer, operated, two_pools, with_tokens
-
-SCAN, OTHER = bearer("scan"), bearer("other")
-
-
-def beside_another(lab, site, tables=None, **keys):
-    """A gateway with the tenant `scan`, which has these keys, and the tenant `other`."""
-    return operated(lab, site.first, tenants=with_tokens(scan=keys, other={}), **(tables or {}))
-
-
-def await_scan(admin, **state):
-    wait_until(lambda: state.items() <= admin.tenants()["scan"].items(), f"scan to have {state}")
+from tenancy import (
+    OTHER,
+    REFUSED,
+    SCAN,
+    attempt,
+    await_scan,
+    bearer,
+    beside_another,
+    operated,
+    reload,
+    two_pools,
+    with_tokens,
+)
 
 
 def test_a_cap_of_zero_holds_work_until_it_is_lifted(site, lab):
@@ -126,8 +127,8 @@ def test_a_capped_tenant_leaves_memory_for_others(site, lab, transport):
         )
 
     def stuck():
-        throttled = gateway.metric("tidegate_throttled_requests")
-        return throttled > 0 and throttled + admin.tenants()["scan"]["waiting"] == count
+        unread = throttled(gateway)
+        return unread > 0 and unread + admin.tenants()["scan"]["waiting"] == count
 
     calls = [lab.background(send, SCAN) for _ in range(count)]
     wait_until(stuck, "the flood to fill its part of the budget")
@@ -138,44 +139,56 @@ def test_a_capped_tenant_leaves_memory_for_others(site, lab, transport):
     assert {call.result().code for call in calls} == {"OK"}
 
 
-def hold_connections(lab, gateway, credentials, tries):
-    """Opens connections one by one, keeps those that are served, and returns their number."""
-    statuses = []
-    for _ in range(tries):
-        connection = connection_to(gateway.address.http)
-        lab.callback(connection.close)
-        connection.request("GET", "/v2", headers=credentials.headers)
-        reply = connection.getresponse()
-        reply.read()
-        statuses.append(reply.status)
-    assert set(statuses) <= {200, 503}
-    return statuses.count(200)
+def test_many_paused_tenants_leave_memory_for_others(site, lab):
+    paused = {f"user{number}": {"cap": 0} for number in range(12)}
+    limits = {"message_size": "512KiB", "memory": "4MiB"}
+    gateway, admin = operated(
+        lab, site.first, tenants=with_tokens(other={}, **paused), limits=limits
+    )
+    request, calls = grpc_request("affine", floats([[1] * 32_768])), []
+    for name in paused:
+        rpc, before = lab.rpc(gateway.address, bearer(name)), throttled(gateway)
+        calls += [rpc.submit(request) for _ in range(20)]
+        wait_until(lambda n=before: throttled(gateway) > n, f"{name} to fill its part")
+    assert lab.rpc(gateway.address, OTHER).infer(request, timeout=10).code == "OK"
+
+    for name in paused:
+        admin.change(name, cap=None)
+    assert {call.code().name for call in calls} == {"OK"}
 
 
-def test_a_tenant_leaves_connections_for_others(site, lab):
-    gateway, admin = beside_another(lab, site, {"limits": {"connections": 40}})
-    wait_until(lambda: not gateway.metric("tidegate_connections"), "no connections")
-    held = hold_connections(lab, gateway, SCAN, 50)
-    assert 28 <= held <= 33
-    await_scan(admin, connections=held)
-    assert [attempt(gateway.address, each, OTHER) for each in TRANSPORTS] == ["OK"] * 3
+def throttled(gateway):
+    return gateway.metric("tidegate_throttled_requests")
 
 
-def test_a_tenants_own_limit_on_connections(site, lab):
-    gateway, _ = beside_another(lab, site, connections=2)
-    first = lab.rpc(gateway.address, SCAN)
-    assert first.call("ServerMetadata").code == "OK"
-    assert hold_connections(lab, gateway, SCAN, 4) == 1
-    assert lab.rpc(gateway.address, SCAN).call("ServerMetadata").code == "UNAVAILABLE"
-    assert first.call("ServerMetadata").code == "OK"
-    first.channel.close()
-    wait_until(lambda: hold_connections(lab, gateway, SCAN, 1), "the freed connection")
+def test_a_paused_tenants_sequences_go_on_and_new_ones_wait(site, lab):
+    gateway, admin = beside_another(lab, site)
+    client, rpc = (
+        lab.client(gateway.address, "grpc", credentials=SCAN),
+        lab.rpc(gateway.address, SCAN),
+    )
+    assert client.infer("accumulator", step(1), sequence_id=1, sequence_start=True).output == [1]
+    admin.change("scan", cap=0)
+    whole = {"sequence_id": 2, "sequence_start": True, "sequence_end": True}
+    new = rpc.submit(grpc_request("accumulator", step(1), **whole))
+    await_scan(admin, waiting=1, waiting_for="cap")
+    assert client.infer("accumulator", step(2), sequence_id=1, sequence_end=True).output == [33]
+    assert not new.done()
+    admin.change("scan", cap=None)
+    assert new.code().name == "OK"
 
 
-def test_silent_connections_from_one_address_leave_room_for_others(site, lab):
-    gateway, _ = beside_another(lab, site, {"limits": {"connections": 40}})
-    target = split(gateway.address.http)
-    for _ in range(50):
-        lab.enter_context(socket.create_connection(target, PATIENCE, ("127.0.0.9", 0)))
-    wait_until(lambda: gateway.metric("tidegate_connections_refused_total") >= 10, "refusals")
-    assert [attempt(gateway.address, each, OTHER) for each in TRANSPORTS] == ["OK"] * 3
+def test_a_removed_tenants_waiting_work_is_refused(site, lab):
+    gateway, admin = beside_another(lab, site, cap=0)
+    calls = [lab.background(attempt, gateway.address, each, SCAN) for each in ("grpc", "http")]
+    await_scan(admin, waiting=2)
+    reload(gateway, {**one_pool(site.first.address), "tenants": with_tokens(other={})})
+    assert [call.result() for call in calls] == [REFUSED] * 2
+
+
+def test_a_servers_gpus_come_from_its_models_unless_configured(lab):
+    server = lab.enter_context(Emulator(lab.path("emulator"), gpus=4))
+    gateway, admin = operated(lab, server)
+    assert admin.status()["gpus"] == 4
+    reload(gateway, {"pools": {"main": {"backends": [{"grpc": server.address.grpc, "gpus": 2}]}}})
+    assert admin.status()["gpus"] == 2

@@ -11,13 +11,26 @@ from tritonclient.grpc import service_pb2
 from harness.address import split
 from harness.admin import Admin
 from harness.credentials import NOBODY, Credentials
+from harness.gateway import one_pool
 from harness.issuer import SigningKey, issuer_table, publish
 from harness.pki import DAY, Authority, grid_proxy
 from harness.relay import proxy_header
 from harness.rpc import Stream
 from harness.waiting import PATIENCE
 from harness.web import fetch
-from tenancy import CUT_OFF, REFUSED, bearer, endpoints, hashed, identity, operated, tls_table
+from support import ROW
+from tenancy import (
+    CUT_OFF,
+    REFUSED,
+    bearer,
+    endpoints,
+    hashed,
+    identity,
+    operated,
+    reload,
+    tls_table,
+    two_pools,
+)
 
 SITE, RACK, BALANCER, ELSEWHERE = "127.0.0.65", "127.0.0.70", "127.0.0.200", "127.0.0.9"
 CMS = "/DC=org/DC=example/OU=cms"
@@ -36,6 +49,7 @@ def campus(site, module_lab, authority):
         "partner": partner.issue(f"{CMS}/CN=Bo Example"),
         "nobodys": authority.issue("/DC=org/DC=example/OU=atlas/CN=node77"),
         "slash-in-a-value": authority.issue(r"/DC=org/DC=example\/OU=cms/CN=Eve"),
+        "slash-after-a-star": authority.issue(r"/DC=org/CN=Eve\/OU=atlas/CN=node7"),
         "expired": authority.issue(f"{CMS}/CN=Ada Example", -DAY),
         "revoked": authority.issue(f"{CMS}/CN=Ada Example"),
         "untrusted": impostor.issue(f"{CMS}/CN=Ada Example"),
@@ -123,7 +137,7 @@ def test_a_good_certificate_names_its_own_tenant(who):
     assert {name: who("secure", certificate=name) for name in expected} == expected
 
 
-@pytest.mark.parametrize("certificate", ["nobodys", "slash-in-a-value"])
+@pytest.mark.parametrize("certificate", ["nobodys", "slash-in-a-value", "slash-after-a-star"])
 def test_nobodys_certificate_is_refused_and_nothing_else_is_tried(who, certificate):
     assert who("owned", certificate=certificate, source=SITE) == REFUSED
 
@@ -170,6 +184,13 @@ def test_a_proxy_header_from_anyone_else_fails_the_connection(
         assert connection.recv(12) in (b"", b"HTTP/1.1 400")
 
 
+@pytest.mark.parametrize(
+    "header", [b"PROXY UNKNOWN\r\n", b"\r\n\r\n\0\r\nQUIT\n\x20\0\0\0"], ids=["v1", "v2"]
+)
+def test_a_balancers_own_connection_has_its_own_address(who, header):
+    assert who("balanced", source=BALANCER, preamble=header) == "balancers"
+
+
 def test_only_a_balancer_must_send_the_header(who):
     assert who("balanced", source=BALANCER) == CUT_OFF
     assert who("balanced", source=SITE) == "site"
@@ -178,6 +199,25 @@ def test_only_a_balancer_must_send_the_header(who):
 def test_forwarding_headers_are_not_believed(campus):
     headers = {"x-forwarded-for": "192.0.2.7", "forwarded": "for=192.0.2.7"}
     assert fetch(campus.gateway.address.http, "GET", "/v2", None, headers).status == 401
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[""], ["Bearer"], ["{}"], ["Basic {}"], ["Bearer {} more"], ["Bearer {}", "Bearer wrong"]],
+    ids=str,
+)
+def test_a_malformed_header_is_refused_and_nothing_else_is_tried(campus, lab, values):
+    address = lab.relay(campus.gateway.address, SITE)
+    values = [value.format(campus.tokens["plain"]) for value in values]
+    rpc = lab.rpc(address)
+    assert rpc.call("ServerMetadata").code == "OK"
+    rpc.headers = tuple(("authorization", value) for value in values)
+    assert rpc.call("ServerMetadata").code == REFUSED
+    assert rpc.call("ServerReady").code == "OK"
+    headers = "".join(f"authorization: {value}\r\n" for value in values)
+    with socket.create_connection(split(address.http), PATIENCE) as connection:
+        connection.sendall(f"GET /v2 HTTP/1.1\r\nhost: example.org\r\n{headers}\r\n".encode())
+        assert connection.recv(12) == b"HTTP/1.1 401"
 
 
 def test_each_request_on_a_connection_is_identified_anew(campus, lab):
@@ -223,3 +263,22 @@ def test_without_tenants_everyone_is_anonymous(site, lab, transport):
     gateway = lab.front(site.first)
     for credentials in (NOBODY, bearer("wrong")):
         assert identity(Admin(gateway), gateway.address, transport, credentials) == "anonymous"
+
+
+def test_each_experiment_has_its_own_endpoint_and_pools(site, lab, transport):
+    pools = {"cms": "one", "atlas": "two"}
+    own = {name: {"tenant": name, "pools": [pool]} for name, pool in pools.items()}
+    tables = {"endpoints": endpoints(**own), "tenants": {name: {} for name in pools}}
+    gateway, admin = operated(lab, pools=two_pools(site), **tables)
+    for name in pools:
+        assert identity(admin, gateway.endpoints[name], transport) == name
+    assert {row["tenant"]: row["pool"] for row in admin.usage()} == pools
+
+
+def test_a_withdrawn_network_or_endpoint_tenant_ends_open_connections_access(site, lab, transport):
+    tenants = {"site": {"networks": [SITE]}, "owner": {}}
+    gateway = lab.front(site.first, endpoints=endpoints(main={"tenant": "owner"}), tenants=tenants)
+    clients = [lab.client(lab.relay(gateway.address, x), transport) for x in (SITE, ELSEWHERE)]
+    assert [client.infer("affine", ROW).code for client in clients] == ["OK"] * 2
+    reload(gateway, {**one_pool(site.first.address), "tenants": {"site": {}, "owner": {}}})
+    assert [client.infer("affine", ROW).code for client in clients] == [REFUSED] * 2

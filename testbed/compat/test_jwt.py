@@ -21,6 +21,7 @@ from harness.issuer import (
     issuer_table,
     publish,
 )
+from harness.pki import Authority
 from harness.waiting import wait_until
 from tenancy import REFUSED, attempt, identity, operated
 
@@ -118,9 +119,9 @@ def test_a_key_file_is_followed_unless_it_is_broken(site, lab):
     assert verdicts() == [REFUSED, "OK"]
 
 
-def by_url(site, lab, key, **settings):
+def by_url(site, lab, key, tls=None, **settings):
     jwks = publish(lab.path("jwks"), key)
-    server = lab.enter_context(KeyServer(jwks))
+    server = lab.enter_context(KeyServer(jwks, tls))
     issuers = {"campus": issuer_table(server.url, **settings)}
     return lab.front(site.first, issuers=issuers, tenants=USERS).address, jwks, server
 
@@ -154,3 +155,10 @@ def test_keys_outlast_an_outage_and_are_then_refreshed(site, lab):
     assert attempt(address, "grpc", token) == "OK"
     publish(jwks, SigningKey())
     wait_until(lambda: attempt(address, "grpc", token) == REFUSED, "the key's withdrawal")
+
+
+def test_keys_come_only_from_a_trusted_https_server(site, lab, authority):
+    key, stranger = SigningKey(), Authority(lab.path("ca"), "/CN=Another CA")
+    for signer, expected in ((authority, "OK"), (stranger, REFUSED)):
+        address, *_ = by_url(site, lab, key, signer.issue("/CN=login"), ca=authority.certificate)
+        assert attempt(address, "grpc", key.sign("ada")) == expected

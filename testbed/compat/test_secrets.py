@@ -133,7 +133,7 @@ def test_a_mistake_in_the_file_is_reported_without_its_token(site, tmp_path, mis
     text = f"{pool}[tenants.ada]\n{mistake.replace('SECRET', SECRET)}\n"
     result = check(files.replace(tmp_path / "site.toml", text))
     assert result.returncode == 1
-    assert "site.toml:" in result.stderr
+    assert ("bad.tokens:1" if "bad.tokens" in mistake else "site.toml:") in result.stderr
     assert SECRET not in result.stdout + result.stderr
 
 

@@ -137,6 +137,26 @@ def test_no_json_spelling_lets_a_tenant_choose_the_servers_id(gateway, witness, 
     assert at_server(gateway.address) not in (5, 7)
 
 
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        b'"parameters": {"sequence_id": 7}}\0 and more',
+        b'"parameters": {"sequence_id": 7}} and more',
+        b'"parameters": {"sequence_id": 7},}',
+        b'"parameters": {"sequence_id": 7}, "other": [NaN, Inf, -Infinity]}',
+        b'"parameters": {"sequence_id": 7}, "other": "\xff"}',
+        b'"parameters": {"sequence_id": 7} /* note */}',
+        b'"parameters": {"sequence_id": 7.0}}',
+        b'"parameters": {"sequence_id": 7e0}}',
+    ],
+)
+def test_json_that_only_a_server_might_accept_does_not_either(gateway, spelling):
+    body = json_request(WORD)[:-1] + b", " + spelling
+    path = "/v2/models/witness/infer"
+    reply = fetch(gateway.address.http, "POST", path, body, None, bearer("bo"))
+    assert reply.status != 200 or seen(reply.json()["outputs"][0]["data"][0]) != 7
+
+
 @pytest.mark.parametrize("route", ["generate", "generate_stream"])
 def test_generate_does_not_let_a_tenant_choose_the_servers_id(gateway, witness, route):
     def at_server(address):

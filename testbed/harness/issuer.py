@@ -1,6 +1,7 @@
 """Signs JWTs, and publishes the keys in a file or on a loopback port."""
 
 import json
+import ssl
 import threading
 import time
 import uuid
@@ -14,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from harness import files
 from harness.address import HOST
-from harness.credentials import Credentials
+from harness.credentials import Credentials, KeyPair
 
 ISSUER = "https://login.example.org"
 AUDIENCE = "tidegate"
@@ -61,7 +62,7 @@ def issuer_table(jwks: Path | str, **settings: object) -> dict[str, object]:
 class KeyServer:
     """Serves a file at `url` for the length of a `with` block, or 503 while it is missing."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, tls: KeyPair | None = None) -> None:
         self.statuses: list[int] = []  # One for each request so far.
         statuses = self.statuses
 
@@ -78,7 +79,11 @@ class KeyServer:
                 self.wfile.write(body)
 
         self._server = HTTPServer((HOST, 0), Handler)
-        self.url = f"http://{HOST}:{self._server.server_port}/jwks"
+        if tls is not None:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(tls.certificate, tls.key)
+            self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://{HOST}:{self._server.server_port}/jwks"
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
