@@ -19,14 +19,18 @@ ROW_MS, BATCH = 2, 16
 
 @pytest.fixture(scope="module")
 def gpu(module_lab):
-    log = module_lab.path("batches")
-    sleeper = models.sleeper(fixed_ms=0, row_ms=ROW_MS, max_batch_size=BATCH, log=log)
-    return SimpleNamespace(server=module_lab.triton(sleeper), log=log)
+    """Two models that take turns on one device."""
+    log, lock = module_lab.path("batches"), module_lab.path("device")
+    sleepers = [
+        models.sleeper(name, fixed_ms=0, row_ms=ROW_MS, max_batch_size=BATCH, lock=lock, log=log)
+        for name in ("sleeper", "second")
+    ]
+    return SimpleNamespace(server=module_lab.triton(*sleepers), log=log)
 
 
 @pytest.fixture
 def race(gpu, lab):
-    def race(tenants, *backlogs):
+    def race(tenants, *backlogs, model_of=lambda tenant: "sleeper"):
         """A backlog is a tenant, a source address, the rows of a request, and the rows in all."""
         gateway, admin = operated(lab, gpu.server, tenants=with_tokens(**tenants))
         backend = f"/v1/backends/{gpu.server.address.grpc}"
@@ -35,7 +39,8 @@ def race(gpu, lab):
         calls = []
         for number, (tenant, source, rows, total) in enumerate(backlogs):
             rpc = lab.rpc(lab.relay(gateway.address, f"127.0.0.{source}"), bearer(tenant))
-            request = grpc_request("sleeper", floats([[1] * 4] * rows), request_id=str(number))
+            inputs = floats([[1] * 4] * rows)
+            request = grpc_request(model_of(tenant), inputs, request_id=str(number))
             calls.extend(rpc.submit(request) for _ in range(total // rows))
             wait_until(lambda: admin.metric("tidegate_tenant_waiting") == len(calls), "a backlog")
         assert admin.request("POST", f"{backend}/resume").status == 200
@@ -60,6 +65,12 @@ def test_shares_follow_weights_and_not_request_counts(race, weight, share):
     tenants = {"small": {"weight": weight}, "large": {}}
     batches, _ = race(tenants, ("small", 2, 1, 400), ("large", 3, BATCH, 400))
     assert first_share(batches) == pytest.approx(share, abs=0.12)
+
+
+def test_weights_hold_between_models_on_one_gpu(race):
+    tenants = {"sleeper": {"weight": 3}, "second": {}}
+    batches, _ = race(tenants, ("sleeper", 2, 8, 1200), ("second", 3, 8, 400), model_of=str)
+    assert first_share(batches) == pytest.approx(0.75, abs=0.06)
 
 
 def test_one_tenants_addresses_share_equally(race):
