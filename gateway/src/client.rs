@@ -103,15 +103,18 @@ impl Connection {
 
     fn seat(&self, tenant: &Tenant, limit: usize) -> Result<(), Status> {
         let Some(seat) = &self.seat else { return Ok(()) };
-        let most =
-            if tenant.has_others() { tenant.rules.load().connections } else { Some(usize::MAX) };
+        let limit = if tenant.has_others() { limit } else { usize::MAX };
+        let most = tenant.rules.load().connections;
         seat.lock().give_to(Holder::Tenant(tenant.id), limit, most).map_err(|held| {
             self.stranger.gateway.metrics.connections_refused.inc();
-            let evicted = self.stranger.account.evicted.clone();
-            tokio::spawn(evicted.clone().run_until_cancelled_owned(async move {
-                tokio::time::sleep(REFUSAL_TIME).await;
-                evicted.cancel();
-            }));
+            // A proxy's connection may be carrying another tenant's calls.
+            if self.known.lock().is_none() {
+                let evicted = self.stranger.account.evicted.clone();
+                tokio::spawn(evicted.clone().run_until_cancelled_owned(async move {
+                    tokio::time::sleep(REFUSAL_TIME).await;
+                    evicted.cancel();
+                }));
+            }
             Status::unavailable(format!(
                 "tenant '{}' has {held} connections to the gateway, which is its limit",
                 tenant.name

@@ -21,8 +21,8 @@ pub struct Model {
     pub rate: f64,
     /// The same for the average instance.
     instance_rate: f64,
-    /// What a request costs besides its size, in units of size.
-    overhead: f64,
+    /// The mean over lanes that run each request alone.
+    serial: Curve,
     /// Where it has lanes.
     pub pools: Pools,
     pub queues: Vec<Queue>,
@@ -135,11 +135,16 @@ impl Model {
 
     /// A request's time, in units of size.
     pub fn cost_of(&self, size: f64) -> u32 {
-        (size + self.overhead) as u32
+        let Curve { fixed, per_unit } = self.serial;
+        (size + if per_unit > 0.0 { fixed / per_unit } else { 0.0 }) as u32
     }
 
     /// How fast a lane's instances are, beside the model's average.
-    pub fn relative_speed(&self, lane: &Lane) -> f64 {
+    pub fn relative_speed(&self, lane: &Lane, size: f64) -> f64 {
+        // Such a lane's rate says more about the sizes that it gets than about its GPU.
+        if let Some(own) = lane.serial_curve().filter(|_| self.serial.seconds(size) > 0.0) {
+            return (self.serial.seconds(size) / own.seconds(size)).clamp(0.01, 100.0);
+        }
         match lane.rate > 0.0 && self.instance_rate > 0.0 {
             true => (lane.rate / f64::from(lane.instances) / self.instance_rate).clamp(0.01, 100.0),
             false => 1.0,
@@ -162,7 +167,12 @@ impl Model {
         let instances =
             available().filter(|lane| lane.measured).map(|lane| f64::from(lane.instances));
         self.instance_rate = self.rate / instances.sum::<f64>().max(1.0);
-        self.overhead = available().find_map(Lane::overhead).unwrap_or(0.0);
+        let curves = || available().filter_map(Lane::serial_curve);
+        let count = curves().count().max(1) as f64;
+        self.serial = curves().fold(Curve::default(), |mean, curve| Curve {
+            fixed: mean.fixed + curve.fixed / count,
+            per_unit: mean.per_unit + curve.per_unit / count,
+        });
         self.fastest = available().map(Lane::at_least).reduce(least).unwrap_or_default();
         if let Some(best) = best {
             self.lanes.iter_mut().for_each(|lane| lane.assume(best));

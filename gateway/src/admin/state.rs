@@ -62,6 +62,12 @@ impl StateFile {
     pub fn open(path: &Path) -> anyhow::Result<(StateFile, State)> {
         let mut file = StateFile { path: path.into(), lock: None };
         if let Err(error) = file.lock() {
+            let is_taken = error.kind() == io::ErrorKind::ResourceBusy;
+            ensure!(
+                !is_taken,
+                "another gateway is using the state file {}; give each its own `admin.state`",
+                path.display()
+            );
             tracing::warn!(path = %path.display(), %error, "the state file cannot be written, so nothing can be changed");
         }
         let state = match tidegate_protos::text::read(path) {
@@ -81,7 +87,9 @@ impl StateFile {
         if self.lock.is_none() {
             let lock = File::create(self.path.with_added_extension("lock"))?;
             lock.try_lock().map_err(|error| match error {
-                TryLockError::WouldBlock => io::Error::other("another gateway is using it"),
+                TryLockError::WouldBlock => {
+                    io::Error::new(io::ErrorKind::ResourceBusy, "another gateway is using it")
+                }
                 TryLockError::Error(error) => error,
             })?;
             self.lock = Some(lock);

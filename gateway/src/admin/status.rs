@@ -55,7 +55,11 @@ pub fn status(gateway: &Gateway) -> Status {
     let backends = catalog.backends.iter().map(|backend| {
         let config = backend.config.load();
         let state = match backend.monitor.health() {
-            _ if gateway.admin.is_drained(&backend.name) => "drained",
+            _ if gateway.admin.is_drained(&backend.name) => {
+                let has_work =
+                    gateway.dispatcher.with(|scheduler, _| scheduler.has_work_on(backend.id));
+                if has_work { "draining" } else { "drained" }
+            }
             Some(Health::Up) => "up",
             Some(Health::Draining) => "draining",
             _ => "down",

@@ -221,9 +221,16 @@ impl Resolver<'_> {
                     .origin(file.span())
                     .error(format_args!("cannot read {}: {error}", path.display()))
             };
-            for (line, number) in
-                tidegate_protos::text::read(&path).map_err(unreadable)?.lines().zip(1..)
-            {
+            let text = tidegate_protos::text::read(&path).map_err(unreadable)?;
+            if text.trim().is_empty() {
+                // More likely a failed export than a wish to withdraw every token.
+                let error = self
+                    .text
+                    .origin(file.span())
+                    .error(format_args!("{} is empty", path.display()));
+                return Err(error.fix("to have no tokens in it, give it a comment line"));
+            }
+            for (line, number) in text.lines().zip(1..) {
                 if !line.trim().is_empty() && !line.trim().starts_with('#') {
                     add(line, &Origin(format!("{}:{number}", path.display())))?;
                 }
@@ -247,10 +254,11 @@ impl Resolver<'_> {
                 .error(format_args!("`{pattern}` can match no subject"));
             return Err(error.fix("write it from the top down, as in \"/DC=org/DC=example/CN=*\""));
         }
-        let certificates = patterns(table.certificates.iter().map(Spanned::get_ref));
-        identities
-            .subjects
-            .extend(certificates.into_iter().map(|pattern| (None, pattern, rules.clone())));
+        // OpenSSL's escapes, in the form that subjects have here: `*` could swallow their backslash.
+        let certificates = table.certificates.iter().map(|text| {
+            WildMatch::new(&text.get_ref().trim().replace(r"\/", r"\x2F").replace(r"\+", r"\x2B"))
+        });
+        identities.subjects.extend(certificates.map(|pattern| (None, pattern, rules.clone())));
         let Some(file::Jwt { issuer: name, subjects }) = &table.jwt else { return Ok(()) };
         let Some(issuer) =
             identities.issuers.iter().position(|issuer| issuer.name == *name.get_ref())

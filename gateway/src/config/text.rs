@@ -67,6 +67,12 @@ impl Text {
             error.fix("replace the non-breaking spaces with plain ones")
         } else if message.contains("expected a sequence") {
             error.fix("write a list, in square brackets")
+        } else if message.starts_with("invalid type: string")
+            && ["expected f64", "expected u", "expected a nonzero", "expected a boolean"]
+                .iter()
+                .any(|kind| message.contains(kind))
+        {
+            error.fix("write it without quotes")
         } else if !line.contains(['"', '\''])
             && line.contains('=')
             && !message.contains("duplicate")

@@ -30,8 +30,9 @@ const MIN_GAP: Duration = Duration::from_millis(10);
 /// Above this, the totals of models that are no longer served are forgotten.
 const MAX_TOTALS: usize = 8192;
 
+/// By model, and then by pool, since a client sees only its own pools.
 #[derive(Default)]
-pub struct Totals(Mutex<BTreeMap<ModelKey, ModelStatistics>>);
+pub struct Totals(Mutex<BTreeMap<ModelKey, BTreeMap<u8, ModelStatistics>>>);
 
 /// One server's last readings. Its lock keeps them in order.
 #[derive(Default)]
@@ -89,12 +90,11 @@ pub async fn merged(
             version: model.version.to_string(),
             ..Default::default()
         };
-        counters::add(
-            &mut entry,
-            totals
-                .get(&(model.name.clone(), model.version.clone()))
-                .unwrap_or(&ModelStatistics::default()),
-        );
+        counters::add(&mut entry, &ModelStatistics::default());
+        let pools = totals.get(&(model.name.clone(), model.version.clone())).into_iter().flatten();
+        for (_, total) in pools.filter(|&(&pool, _)| view.pools.contains(pool)) {
+            counters::add(&mut entry, total);
+        }
         entry
     });
     Ok(ModelStatisticsResponse { model_stats: entries.collect() })
@@ -178,7 +178,7 @@ async fn refresh(gateway: &Gateway, backend: &Backend, name: &str) {
     for reading in response.model_stats {
         let key = (reading.name.clone(), Version::new(reading.version.clone()));
         if inventory.ready.contains_key(&key) {
-            let change = record(gateway, &key, readings.last.get(&key), &reading);
+            let change = record(gateway, backend, &key, readings.last.get(&key), &reading);
             changes.extend(change.map(|change| (key.clone(), change)));
             readings.last.insert(key, reading);
         }
@@ -196,6 +196,7 @@ async fn refresh(gateway: &Gateway, backend: &Backend, name: &str) {
 /// Adds a reading to the totals, and returns what it says about speed.
 fn record(
     gateway: &Gateway,
+    backend: &Backend,
     key: &ModelKey,
     before: Option<&ModelStatistics>,
     reading: &ModelStatistics,
@@ -206,7 +207,8 @@ fn record(
     if totals.len() >= MAX_TOTALS {
         totals.retain(|key, _| catalog.find(key).is_some());
     }
-    counters::add(totals.entry(key.clone()).or_default(), change.as_ref().unwrap_or(reading));
+    let total = totals.entry(key.clone()).or_default().entry(backend.config.load().pool.index);
+    counters::add(total.or_default(), change.as_ref().unwrap_or(reading));
     drop(totals);
 
     // A model's first execution is its warm-up, and says nothing about its speed.

@@ -49,8 +49,7 @@ fn one_line(name: &X509Name) -> String {
             );
             for &byte in attribute.attr_value().data {
                 let _ = match byte {
-                    b'/' | b'+' | b'\\' => write!(line, "\\{}", char::from(byte)),
-                    b' '..=b'~' => line.write_char(byte.into()),
+                    b' '..=b'~' if !b"/+\\".contains(&byte) => line.write_char(byte.into()),
                     _ => write!(line, "\\x{byte:02X}"),
                 };
             }

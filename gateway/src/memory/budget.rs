@@ -61,6 +61,8 @@ pub struct Share {
     held: AtomicUsize,
     settled: AtomicUsize,
     credit: AtomicUsize,
+    /// Its cap is zero, so what it is granted does not come back.
+    pub is_paused: AtomicBool,
 }
 
 #[derive(Clone)]
@@ -125,6 +127,11 @@ impl Budget {
         self.used() > self.general.load(Relaxed) / 2
     }
 
+    /// Serves the waiters whose tenant is no longer paused.
+    pub fn review(&self) {
+        self.update(|_| ());
+    }
+
     /// Changes the state, and then serves the waiters that can be served.
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
@@ -134,6 +141,12 @@ impl Budget {
         // A lease whose waiter has just gone is dropped here, which takes the lock again.
         granted.into_iter().for_each(|(grant, lease)| drop(grant.send(lease)));
         result
+    }
+}
+
+impl Owner {
+    fn is_paused(&self) -> bool {
+        self.share.as_ref().is_some_and(|share| share.is_paused.load(Relaxed))
     }
 }
 
@@ -159,8 +172,8 @@ impl State {
     }
 
     /// A connection or tenant may hold as much as is still free, so one can never take all.
-    fn fits(&self, Owner { account, share }: &Owner, bytes: usize) -> bool {
-        self.used + bytes <= self.general
+    fn fits(&self, owner @ Owner { account, share }: &Owner, bytes: usize) -> bool {
+        self.used + bytes <= if owner.is_paused() { self.general / 2 } else { self.general }
             && account.held.load(Relaxed) <= (self.general - self.used).max(self.general / 64)
             && share
                 .as_ref()
@@ -182,7 +195,7 @@ impl State {
                 (0, Use::Partial)
             } else if self.fits(&waiter.owner, waiter.wanted) {
                 (waiter.wanted, Use::Partial)
-            } else if !is_stuck {
+            } else if !is_stuck || waiter.owner.is_paused() {
                 position += 1;
                 continue;
             } else if self.used + waiter.to_finish <= self.limit {

@@ -2,6 +2,7 @@
 
 mod accept;
 mod listeners;
+mod watchers;
 mod workers;
 
 use std::{

@@ -19,7 +19,7 @@ use tokio::{
 };
 use tokio_util::task::TaskTracker;
 
-use super::{accept::Arrival, tune_socket};
+use super::{accept::Arrival, tune_socket, watchers::Watchers};
 use crate::{
     client::Client,
     config::{Endpoint, Protocol},
@@ -29,8 +29,6 @@ use crate::{
 
 /// Connections beyond the limit that are told why. Any more are just closed.
 const MAX_REFUSALS: usize = 256;
-/// The metrics and admin ports have limits of their own, so that a full gateway can still be watched.
-const MAX_WATCHERS: usize = 64;
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
 /// While unread replies hold others up, a reader may stall for this long.
 const CHOKED_PATIENCE: Duration = Duration::from_secs(1);
@@ -48,8 +46,8 @@ pub struct Workers {
     gateway: Arc<Gateway>,
     threads: Vec<(Handle, TaskTracker)>,
     refusals: TaskTracker,
-    scrapers: TaskTracker,
-    admins: TaskTracker,
+    scrapers: Watchers,
+    admins: Watchers,
     readers: Mutex<SlotMap<DefaultKey, Reader>>,
 }
 
@@ -99,9 +97,7 @@ impl Workers {
         let arrival = Arrival { stranger, protocol, is_local, refusal };
         let watchers = if protocol == Protocol::Admin { &self.admins } else { &self.scrapers };
         match (is_limited, &arrival.refusal) {
-            (false, _) if watchers.len() < MAX_WATCHERS => {
-                drop(watchers.spawn(arrival.serve(stream)))
-            }
+            (false, _) => watchers.admit(address.ip(), arrival.serve(stream)),
             (true, Some(_)) if self.refusals.len() < MAX_REFUSALS => {
                 self.refusals.spawn(tokio::time::timeout(REFUSAL_TIME, arrival.serve(stream)));
             }
@@ -156,6 +152,7 @@ impl Workers {
         loop {
             tokio::time::sleep(CHOKED_PATIENCE / 2).await;
             let budget = &self.gateway.budget;
+            budget.review();
             let slow_peer = self.gateway.config.load().limits.slow_peer;
             let patience = budget
                 .is_choked()

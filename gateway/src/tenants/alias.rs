@@ -38,6 +38,8 @@ fn parameter(id: &SequenceId) -> InferParameter {
     InferParameter { parameter_choice: Some(choice) }
 }
 
+const LONGEST_ID: usize = 128;
+
 fn json(id: &SequenceId) -> String {
     match id {
         SequenceId::Number(number) => number.to_string(),
@@ -51,9 +53,13 @@ impl Alias {
         let tag =
             hmac::sign(&SECRET, format!("{}:{}{own}", tenant.name.len(), tenant.name).as_bytes());
         let bits = u128::from_le_bytes(*tag.as_ref().first_chunk()?);
-        let shown = match own {
+        let shown = match &own {
             // Positive as an int64, and too long to stand in a text by chance.
             SequenceId::Number(_) => SequenceId::Number(bits as u64 >> 2 | 1 << 62),
+            // Triton must refuse the stand-in as it would the id.
+            SequenceId::Text(text) if text.len() > LONGEST_ID => {
+                SequenceId::Text(format!("{bits:0width$x}", width = text.len().min(4096)))
+            }
             SequenceId::Text(_) => SequenceId::Text(format!("{bits:032x}")),
         };
         Some(Box::new(Alias { own, shown }))

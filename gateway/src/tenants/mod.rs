@@ -36,6 +36,12 @@ pub struct Tenant {
 }
 
 impl Tenant {
+    fn follow_cap(&self, cap: Option<f64>) {
+        if let Some(share) = &self.memory {
+            share.is_paused.store(cap == Some(0.0), std::sync::atomic::Ordering::Relaxed);
+        }
+    }
+
     fn new(name: String, id: TenantId, rules: Arc<TenantRules>, has_others: bool) -> Arc<Tenant> {
         let (memory, last_seen) = (has_others.then(Arc::default), Instant::now().into());
         Arc::new(Tenant {
@@ -118,6 +124,7 @@ impl Roster {
         for tenant in state.tenants.values() {
             let spec = state.overrides.spec(&tenant.name, &tenant.rules.load());
             self.dispatcher.with(|scheduler, now| scheduler.set_tenant(now, tenant.id, spec));
+            tenant.follow_cap(spec.cap);
         }
     }
 
@@ -131,6 +138,7 @@ impl Roster {
         let spec = state.overrides.spec(&name, rules);
         let id = self.dispatcher.with(|scheduler, now| scheduler.add_tenant(now, spec));
         let tenant = Tenant::new(name.clone(), id, rules.clone(), has_others);
+        tenant.follow_cap(spec.cap);
         state.tenants.insert(name, tenant.clone());
         tenant
     }

@@ -55,7 +55,7 @@ impl State {
 }
 
 impl Seat {
-    /// Of `limit` connections in all, the holder may have `most`, or else its fair part.
+    /// Of `limit` connections in all, the holder may have its fair part, up to `most`.
     /// If it has that already, returns how many that is.
     pub fn give_to(
         &mut self,
@@ -69,7 +69,7 @@ impl Seat {
         let mut state = self.seats.0.lock();
         let held = state.held.get(&holder).copied().unwrap_or(0);
         let free = limit.saturating_sub(state.total - usize::from(self.holder.is_some()));
-        if held >= most.unwrap_or(TIMES_FREE * free) {
+        if held >= free.saturating_mul(TIMES_FREE).min(most.unwrap_or(usize::MAX)) {
             return Err(held);
         }
         state.leave(self.holder.replace(holder));

@@ -176,10 +176,9 @@ impl Lane {
         self.requests.min(self.instances)
     }
 
-    /// What a request costs besides its size, in units of size, where batches do not share that.
-    pub fn overhead(&self) -> Option<f64> {
-        (self.measured && self.state.spec.execution == Execution::Serial)
-            .then(|| self.curve.fixed / self.curve.per_unit)
+    /// A request's time, where each runs alone.
+    pub fn serial_curve(&self) -> Option<Curve> {
+        (self.measured && self.state.spec.execution == Execution::Serial).then_some(self.curve)
     }
 
     /// A request's part of the time of the batch that it runs in.

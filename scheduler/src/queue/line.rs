@@ -1,6 +1,6 @@
 //! One tenant's requests in one queue.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use foldhash::HashMap;
 
@@ -33,9 +33,17 @@ pub struct Line {
     size: f64,
     /// The turn that is being served, and the next of each caller that is ahead of it.
     turn: u64,
-    next_turns: HashMap<u64, u64>,
+    next_turns: HashMap<u64, Turns>,
     /// The size at which `next_turns` is next cleaned.
     prune_at: usize,
+}
+
+#[derive(Debug, Default)]
+struct Turns {
+    next: u64,
+    /// Turns that withdrawn requests left, with their costs. The caller's next requests take them,
+    /// or a caller whose requests time out would never reach the front.
+    vacant: VecDeque<(u64, u32)>,
 }
 
 /// Why a request leaves its line.
@@ -63,12 +71,14 @@ impl Line {
     pub fn push(&mut self, entry: Entry, returns: bool) {
         let mut turn = if returns { 0 } else { self.turn };
         if !returns {
-            let next = self.next_turns.entry(entry.rank.0).or_default();
-            turn = turn.max(*next);
-            *next = turn + u64::from(entry.cost);
+            let turns = self.next_turns.entry(entry.rank.0).or_default();
+            turns.next = turn.max(turns.next);
+            let (own, paid) = turns.vacant.pop_front().unwrap_or((turns.next, 0));
+            turn = turn.max(own);
+            turns.next = (turns.next + u64::from(entry.cost)).saturating_sub(paid.into());
         }
         if self.next_turns.len() > self.prune_at {
-            self.next_turns.retain(|_, next| *next > self.turn);
+            self.next_turns.retain(|_, turns| turns.next > self.turn);
             self.prune_at = 16 + 2 * self.next_turns.len();
         }
         // It may find its old place taken by a less urgent request.
@@ -89,10 +99,9 @@ impl Line {
         match exit {
             Exit::Dispatched if is_first => self.turn = self.turn.max(place.0),
             Exit::Dispatched => {}
-            // Or a caller whose requests time out would fall behind for good.
             Exit::Withdrawn => {
-                let next = self.next_turns.get_mut(&rank.0);
-                next.into_iter().for_each(|next| *next = next.saturating_sub(entry.cost.into()));
+                let turns = self.next_turns.get_mut(&rank.0).filter(|_| place.0 >= self.turn);
+                turns.into_iter().for_each(|turns| turns.vacant.push_back((place.0, entry.cost)));
             }
         }
         if self.entries.is_empty() {
@@ -133,7 +142,9 @@ impl Line {
 
     /// The request that is next, or else the late one that has waited longest.
     pub fn first(&self) -> Option<Entry> {
-        self.entries().next().or_else(|| self.late.values().next().copied())
+        let Some(holder) = self.entries().next() else { return self.late.values().next().copied() };
+        let (_, place) = self.places.range((holder.rank.0, 0, 0)..).next()?;
+        self.entries.get(place).copied()
     }
 
     pub fn ids(&self) -> impl Iterator<Item = RequestId> {

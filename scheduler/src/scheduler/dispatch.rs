@@ -19,6 +19,12 @@ pub enum Way {
     Overdraft,
 }
 
+/// The last moment at which an error still reaches the client before its own timer fires.
+fn last_notice(tracked: &Tracked) -> Option<Time> {
+    let lead = |at: Time| (0.05 * at.since(tracked.arrived)).clamp(0.02, 5.0);
+    tracked.request.finish_by.map(|at| at.plus(-lead(at)))
+}
+
 impl Scheduler {
     pub(super) fn enqueue(&mut self, now: Time, id: RequestId) {
         let tracked = &mut self.requests[id];
@@ -72,7 +78,8 @@ impl Scheduler {
         else {
             return;
         };
-        let expires = self.expiry(tracked).map(|(at, _)| at);
+        let notice = last_notice(tracked).filter(|_| !tracked.is_nearly_due);
+        let expires = self.expiry(tracked).map(|(at, _)| at.min(notice.unwrap_or(at)));
         let tracked = &mut self.requests[id];
         if why != Wait::FullWindows || tracked.waited_for.is_none() {
             tracked.waited_for = Some(why);
@@ -101,11 +108,19 @@ impl Scheduler {
             self.timers.remove(&(at, timer));
             let model = match timer {
                 Timer::Expire(id) => {
-                    self.requests[id].expires = None;
-                    let model = self.requests[id].request.model;
+                    let tracked = &mut self.requests[id];
+                    tracked.expires = None;
+                    tracked.is_nearly_due = last_notice(tracked).is_some_and(|at| at <= now);
+                    let model = tracked.request.model;
+                    let is_held_back = tracked.is_nearly_due
+                        && matches!(
+                            self.reason_for_wait(now, id),
+                            Some(Wait::Cap | Wait::SpareCapacity)
+                        );
                     // The estimate may have improved since the timer was set.
                     match self.expiry(&self.requests[id]) {
                         Some((at, why)) if at <= now => self.refuse(now, id, why),
+                        Some(_) if is_held_back => self.refuse(now, id, Refusal::Deadline),
                         _ => self.note_waiting(id, Wait::FullWindows),
                     }
                     model
@@ -143,7 +158,7 @@ impl Scheduler {
         let lane = &model.lanes[position];
         let charge = Charge {
             seconds: host.overlap.split(lane.estimate(size)),
-            speed: model.relative_speed(lane),
+            speed: model.relative_speed(lane, size),
             pool: lane.pool,
             is_exempt: self.settings.exempt.contains(lane.pool),
             is_step: request.step.as_ref().is_some_and(|step| !step.start),

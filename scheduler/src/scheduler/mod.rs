@@ -131,6 +131,8 @@ pub(crate) struct Tracked {
     history: outcome::History,
     waited_for: Option<Wait>,
     expires: Option<Time>,
+    /// Its timer has fired once, just before its deadline.
+    is_nearly_due: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -228,6 +230,7 @@ impl Scheduler {
             history: outcome::History::default(),
             waited_for: None,
             expires: None,
+            is_nearly_due: false,
         });
         if has_left {
             self.refuse(now, id, Refusal::NoTenant);
@@ -295,6 +298,12 @@ impl Scheduler {
     pub fn is_busy(&self, server: ServerId) -> bool {
         self.servers.get(server).is_some_and(|server| server.requests > 0)
             || self.sequences.values().any(|sequence| sequence.is_on(server))
+    }
+
+    /// Whether stopping the server now would fail a request or a sequence.
+    pub fn has_work_on(&self, server: ServerId) -> bool {
+        let mut lanes = self.models.values().filter_map(|m| m.lanes.get(m.position(server)?));
+        self.in_flight(server) > 0 || lanes.any(|lane| lane.state.sequences > 0)
     }
 
     /// Attempts that the server has not answered yet.

@@ -91,7 +91,7 @@ fn priority_orders_a_callers_own_requests_and_jumps_nobody_else() {
     let mut running = rig.dispatched();
     let ids = [(1, 9), (2, 9), (1, 9), (1, 1), (2, 9)]
         .map(|(caller, priority)| rig.submit(|r| (r.caller, r.priority) = (caller, priority)));
-    for expected in [3, 1, 4, 0, 2] {
+    for expected in [3, 1, 0, 4, 2] {
         rig.finish(running, Outcome::Served);
         running = rig.dispatched();
         assert_eq!(running.request, ids[expected]);
