@@ -55,6 +55,22 @@ class Pool:
             log.unlink(missing_ok=True)
         return batches
 
+    def warm_up(self, model: str) -> None:
+        """A Python model's first batch takes about 100 ms longer, outside its logged time."""
+        for address in self.addresses:
+            traffic.send(address, Load(model, concurrency=1, count=1), [address])
+
+    def batch_seconds(self, model: str) -> float:
+        """By Triton's `batch_stats`, which include the Python backend's work around the sleep."""
+        nanoseconds = sum(
+            size[phase]["ns"]
+            for server in self.servers
+            for version in server.statistics(model)
+            for size in version["batch_stats"]
+            for phase in ("compute_input", "compute_infer", "compute_output")
+        )
+        return float(nanoseconds / 1e9)
+
     def through(self, proxy: Address, loads: Sequence[Load]) -> Throughput:
         rates, outcomes = self._measure([(proxy, load, self.addresses) for load in loads])
         return Throughput(sum(rates), outcomes)

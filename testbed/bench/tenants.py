@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from bench import traffic
 from bench.pool import Batch, Pool, part_between
@@ -13,11 +14,14 @@ from bench.traffic import Load, Outcome
 from harness.address import Address
 from harness.gateway import ANY_PORTS, Gateway
 
+# Work is a batch's seconds times its server's speed.
+Measure = Literal["seconds", "work"]
+
 FLOOD_SPEEDS = (2.0, 2.0)
 # The gateway reads the servers' statistics every 200 ms, so its accounts may trail the replies.
 ACCOUNTING_LAG = 0.3
 
-GROUND_TRUTH = """GPU time comes only from the models' own logs. A batch's duration is split among
+GROUND_TRUTH = """GPU time comes from the models' own logs. A batch's duration is split among
     its requests by rows, and a request's id names its tenant. A batch on an edge of the measured
     time counts in proportion. Each tenant calls an endpoint of its own over gRPC, and each run has
     a new gateway, which is told nothing about the servers but their addresses."""
@@ -67,10 +71,13 @@ class Record:
 
     def gpu_seconds(self, tenant: Tenant | None, start: float = 0, end: float = math.inf) -> float:
         """`None` stands for everyone."""
+        return self._total("seconds", tenant, start, end)
+
+    def _total(self, measure: Measure, tenant: Tenant | None, start: float, end: float) -> float:
         prefix = _id_prefix(tenant) if tenant else ""
         return float(
             sum(
-                batch["seconds"] * part_between(batch, start, end) * rows / sum(batch["rows"])
+                batch[measure] * part_between(batch, start, end) * rows / sum(batch["rows"])
                 for batch in self.batches
                 for request, rows in zip(batch["ids"], batch["rows"], strict=True)
                 if request.startswith(prefix)
@@ -80,9 +87,9 @@ class Record:
     def gpus(self, tenant: Tenant | None, start: float, end: float) -> float:
         return self.gpu_seconds(tenant, start, end) / (end - start)
 
-    def percent(self, tenant: Tenant, start: float, end: float) -> float:
-        everyone = self.gpu_seconds(None, start, end)
-        return 100 * self.gpu_seconds(tenant, start, end) / everyone if everyone else 0
+    def percent(self, tenant: Tenant, start: float, end: float, of: Measure = "work") -> float:
+        everyone = self._total(of, None, start, end)
+        return 100 * self._total(of, tenant, start, end) / everyone if everyone else 0
 
     def rows_per_second(self, start: float, end: float) -> float:
         return self.pool.rows(self.batches, start, end) / (end - start)
@@ -100,6 +107,8 @@ def warmup(run: Run) -> float:
 @contextmanager
 def front(run: Run, pool: Pool, tenants: Sequence[Tenant]) -> Iterator[Gateway]:
     """A new gateway with an endpoint for each tenant, or with no tenants at all."""
+    for model in {each.model for each in tenants}:
+        pool.warm_up(model)
     tables = {
         "endpoints": {each.name: {**ANY_PORTS, "tenant": each.name} for each in tenants},
         "tenants": {each.name: each.settings for each in tenants},
@@ -134,8 +143,8 @@ def play(run: Run, pool: Pool, entry: Gateway | Address, visits: Sequence[Visit]
         time.sleep(ACCOUNTING_LAG)
 
     batches = [
-        {**batch, "start": batch["start"] - began}
-        for server in pool.take_batches()
+        {**batch, "start": batch["start"] - began, "work": batch["seconds"] * speed}
+        for speed, server in zip(pool.speeds, pool.take_batches(), strict=True)
         for batch in server
     ]
     prefixes = tuple(_id_prefix(visit.tenant) for visit in visits)

@@ -70,6 +70,7 @@ def figures(
 ) -> dict[str, float]:
     values = {
         "share": record.percent(case.first, start, end),
+        "time_share": record.percent(case.first, start, end, of="seconds"),
         "gpus": record.gpus(case.first, start, end),
         "busy": record.gpus(None, start, end),
         "rows": record.rows_per_second(start, end),
@@ -154,14 +155,18 @@ def measure(run: Run) -> None:
 
         Two tenants keep requests in flight, as listed below the tables. Shares are the first one's,
         over {run.seconds(SECONDS):g} s after a warm-up of {tenants.warmup(run):g} s, {run.repeats}
-        times. Sizes of 16:1 are 32 and 2 rows, because with 16 and 1 Triton's Python backend would
+        times. They are judged on work, which is GPU time multiplied by the server's speed. Plain
+        GPU time is beside it, and differs only in `speeds`.
+
+        Sizes of 16:1 are 32 and 2 rows, because with 16 and 1 Triton's Python backend would
         take much of the time on two cores. "GPUs busy" shows that the sleep dominates. The peers
         send each request to the server with the fewest in flight, as set in
         testbed/bench/templates.
 
         {tenants.GROUND_TRUTH} {tenants.ACCOUNTED}"""
     result.columns = {
-        "share": "Share, %",
+        "share": "Share of work, %",
+        "time_share": "Of GPU time, %",
         "gpus": "Its GPUs",
         "busy": "GPUs busy",
         "rows": "Rows/s",
