@@ -1,7 +1,7 @@
 use slotmap::SecondaryMap;
 
 use crate::{
-    Pools, ServerId, Time,
+    Pools, ServerId, TenantId, Time,
     lane::Lane,
     queue::{Class, Queue, VirtualTime},
     speed::Curve,
@@ -26,11 +26,14 @@ pub struct Model {
     /// Where it has lanes.
     pub pools: Pools,
     pub queues: Vec<Queue>,
+    /// The tenants that were last kept off an open lane for another's sake.
+    pub yielders: Vec<TenantId>,
     /// The lanes' different batch limits, in order.
     batch_limits: Vec<u32>,
     /// A lower bound on any request's time. Zero while any lane's speed is uncertain.
     pub fastest: Curve,
     slowest: (Time, f64),
+    shared_at: Option<Time>,
     /// Dispatches so far, which is round-robin's position.
     pub turn: usize,
     /// The turn on which a neglected lane was last given a request.
@@ -148,6 +151,14 @@ impl Model {
         match lane.rate > 0.0 && self.instance_rate > 0.0 {
             true => (lane.rate / f64::from(lane.instances) / self.instance_rate).clamp(0.01, 100.0),
             false => 1.0,
+        }
+    }
+
+    /// A tenant with no backlog has been served ahead of one with. Its next request may go to any lane.
+    pub fn note_sharing(&mut self, now: Time) {
+        if self.shared_at.is_none_or(|at| now.since(at) > 1.0) {
+            self.shared_at = Some(now);
+            self.lanes.iter_mut().for_each(|lane| lane.note_sharing(now));
         }
     }
 

@@ -50,6 +50,8 @@ pub struct Placement<'a> {
     pub backlog: f64,
     pub tenant_id: TenantId,
     pub tenant: &'a Tenant,
+    /// Its cap sets the tenant's pace, so what helps it is the least GPU time for each request.
+    pub is_thrifty: bool,
     /// The class's pools, or fewer for a tenant at its cap.
     pub usable: Pools,
     pub tenants: &'a SlotMap<TenantId, Tenant>,
@@ -169,16 +171,15 @@ impl Placement<'_> {
         (is_best && self.meets_deadline(entry, best)).then_some(best)
     }
 
-    /// Whether the lane's server is to be left to other tenants for now.
     fn yields(&self, lane: &Lane) -> bool {
         let server = &self.servers[lane.server];
-        if self.tenant.spec.opportunistic {
-            return !server.has_spare_capacity();
-        }
-        server.claim_against(self.model_id, lane).is_some_and(|claim| {
-            claim.tenant != self.tenant_id
-                && self.tenant.yields_to(&self.tenants[claim.tenant], self.now, lane.pool)
-        })
+        server.is_left_to_others(
+            self.now,
+            (self.model_id, self.model),
+            lane,
+            self.tenant_id,
+            self.tenants,
+        )
     }
 
     fn choose_from(&self, position: usize, entry: Entry) -> Choice {
@@ -213,7 +214,7 @@ impl Placement<'_> {
         if !has_nothing_to_lose && !self.meets_deadline(entry, best.lane) {
             return Choice::Late(entry);
         }
-        if open.cost <= best.cost {
+        if open.cost <= best.cost || self.is_thrifty {
             return send(open.lane, migrated);
         }
         match self.first_to_gain(position, open.lane, best.lane, offers.rate) {
@@ -390,6 +391,7 @@ impl Placement<'_> {
             }
             Policy::RoundRobin => turn(),
             Policy::LeastRequest => f64::from(lane.requests) + turn() / count as f64,
+            Policy::EarliestFinish if self.is_thrifty => lane.estimate(entry.size),
             // The last term spreads requests while nothing has been measured.
             Policy::EarliestFinish => {
                 self.finish_on(lane, entry)

@@ -4,12 +4,16 @@ use crate::{Pools, TenantSpec, Time, average::Rate};
 
 /// Seconds of its rate that a bucket saves up.
 const SAVINGS: f64 = 0.25;
+/// Seconds of its cap that a tenant saves before it goes on, so that its requests form batches.
+const BURST: f64 = 0.8 * SAVINGS;
 /// Seconds of its cap that a tenant can come to owe for steps of sequences, which never wait.
 const STEP_DEBT: f64 = 10.0;
 /// A tenant gives way on a server once it uses this many times what another does, by weight.
 const YIELD_RATIO: f64 = 1.05;
 /// Below this many GPUs, a rate says more about chance than about shares.
 const YIELD_ABOVE: f64 = 0.1;
+/// Nor is a tenant worth holding back while it has less than this part of a model's servers.
+const YIELD_ABOVE_PART: f64 = 0.02;
 
 #[derive(Debug, Default)]
 pub struct Tenant {
@@ -105,6 +109,16 @@ impl Tenant {
         self.spec.cap.map(|_| self.cap.ready_at()).filter(|&at| at > now)
     }
 
+    /// When a tenant that has reached its cap is next offered a turn.
+    pub fn parked_until(&self, now: Time) -> Option<Time> {
+        self.capped_until(now).map(|at| if at == Time::NEVER { at } else { at.plus(BURST) })
+    }
+
+    /// Whether its cap, and not the servers, sets its pace.
+    pub fn is_bound_by_cap(&self, now: Time) -> bool {
+        self.spec.cap.is_some() && self.capped_at.is_some_and(|at| now.since(at) < 2.0 * SAVINGS)
+    }
+
     /// From when it has had less than its guarantee.
     pub fn owed_from(&self) -> Time {
         self.guarantee.ready_at()
@@ -137,13 +151,13 @@ impl Tenant {
     }
 
     /// Whether `other` has the better claim to the pool's GPUs just now.
-    pub fn yields_to(&self, other: &Tenant, now: Time, pool: u8) -> bool {
+    pub fn yields_to(&self, other: &Tenant, now: Time, pool: u8, servers: usize) -> bool {
         if self.owed_from() <= now {
             return false;
         }
         let rate = self.rate_in(now, pool);
         other.owed_from() <= now
-            || rate > YIELD_ABOVE
+            || rate > YIELD_ABOVE.max(YIELD_ABOVE_PART * servers as f64)
                 && rate * other.spec.weight
                     > YIELD_RATIO * other.rate_in(now, pool) * self.spec.weight
     }

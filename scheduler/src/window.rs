@@ -8,6 +8,9 @@ const EFFICIENCY: f64 = 0.99;
 /// The same for a lane that still falls idle now and then. Everyone in a batch waits for all of
 /// it, so there a little throughput is better spent on latency.
 const UNSATURATED_EFFICIENCY: f64 = 0.94;
+/// The same where a light tenant's requests pass others' backlog: it can reach its share only if
+/// they come back soon. Keeping shares may cost up to 5% of throughput.
+const SHARED_EFFICIENCY: f64 = 0.96;
 /// Path delay varies, and too little on the wire costs throughput where too much costs little.
 const WIRE_MARGIN: f64 = 1.25;
 /// Replies show a batch's overhead only to a factor of two, and hide what is below this share of the path.
@@ -28,6 +31,8 @@ pub struct Evidence {
     pub inferred: bool,
     /// It has not been idle for a while.
     pub saturated: bool,
+    /// A tenant with no backlog has lately been served ahead of one with.
+    pub shared: bool,
     pub request_size: f64,
     pub row_size: f64,
     /// The most that has been in flight over the life of one request.
@@ -81,9 +86,16 @@ impl Window {
         let peak_rate = instances * limit / curve.seconds(limit);
         let at_most =
             if seen.inferred { 2.0 * curve.fixed + PATH_JITTER * seen.path } else { curve.fixed };
-        let efficiency = if seen.saturated { EFFICIENCY } else { UNSATURATED_EFFICIENCY };
+        let efficiency = match (seen.saturated, seen.shared) {
+            (false, _) => UNSATURATED_EFFICIENCY,
+            (true, true) => SHARED_EFFICIENCY,
+            (true, false) => EFFICIENCY,
+        };
         let efficient = if seen.shape_known {
             efficient_batch(Curve { fixed: at_most, ..curve }, limit, efficiency)
+        } else if seen.shared {
+            // A flood shows only full batches, and the shape takes a second size.
+            limit / 4.0
         } else {
             limit
         };
@@ -133,6 +145,7 @@ mod tests {
             curve: Some(curve),
             shape_known: true,
             inferred: false,
+            shared: false,
             saturated: true,
             request_size: 1.0,
             row_size: 1.0,

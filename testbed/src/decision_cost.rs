@@ -11,7 +11,7 @@ use tidegate_scheduler::{
     Event, Execution, Health, LaneSpec, Outcome, Request, Scheduler, ServerSpec, TenantSpec, Time,
 };
 
-const DECISIONS: u32 = 300_000;
+const DECISIONS: u32 = 200_000;
 
 #[derive(Clone, Copy)]
 struct Size {
@@ -30,7 +30,11 @@ pub fn run() {
     let large = Size { servers: 200, models: 50, tenants: 1, waiting: 0 };
     let sizes = [0, 1000, 10_000, 100_000, 1_000_000].map(|waiting| Size { waiting, ..large });
     let shared = Size { tenants: 1000, waiting: 100_000, ..large };
-    for size in sizes.into_iter().chain([Size { servers: 20, models: 5, ..shared }, shared]) {
+    for size in sizes.into_iter().chain([
+        Size { servers: 20, models: 5, ..shared },
+        Size { tenants: 10, ..shared },
+        shared,
+    ]) {
         let mut repeats = [0; 3].map(|_| measure(size).as_secs_f64() * 1e6);
         repeats.sort_by(f64::total_cmp);
         let Size { servers, models, tenants, waiting } = size;

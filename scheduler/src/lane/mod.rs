@@ -208,6 +208,10 @@ impl Lane {
         self.requests >= state.standing.most_requests().min(queue_limit.unwrap_or(u32::MAX))
     }
 
+    pub fn note_sharing(&mut self, now: Time) {
+        self.state.observer.shared_at = Some(now);
+    }
+
     pub fn has_sequence_slot(&self) -> bool {
         self.state.spec.sequences.is_none_or(|spec| self.state.sequences < spec.slots)
     }
@@ -337,6 +341,9 @@ impl Lane {
             self.relearn();
             let modelled = self.share_of_batch(load.size, batch);
             self.state.calibration.add(modelled, load.rows);
+            if !self.state.observer.has_had_statistics() {
+                self.state.calibration.add_stay(now, modelled, executed);
+            }
             executed = (modelled * self.state.calibration.factor()).min(now.since(load.mark.sent));
         }
         self.requests -= 1;

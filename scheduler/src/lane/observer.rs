@@ -13,6 +13,8 @@ const STATISTICS_LAST: f64 = 3.0;
 const SETTLED: f64 = 1.2;
 /// Seconds without a break after which a lane counts as saturated.
 const SATURATED_AFTER: f64 = 1.0;
+/// Seconds. It outlasts the time that a job computes between its calls.
+const SHARED_FOR: f64 = 5.0;
 /// With this many samples behind it, the shape is refitted only once in so many.
 const REFIT_EVERY: u64 = 16;
 
@@ -32,6 +34,8 @@ pub struct Observer {
     integral: (f64, f64),
     integrated_to: Time,
     busy_since: Time,
+    /// When a tenant with no backlog was last served ahead of one with.
+    pub shared_at: Option<Time>,
     /// The count and summed latency of our own requests since the last statistics.
     unreported: (f64, f64),
     outside: Average,
@@ -194,6 +198,10 @@ impl Observer {
         self.outside.or(0.0).max(self.round_trip)
     }
 
+    pub fn has_had_statistics(&self) -> bool {
+        self.statistics_at.is_some()
+    }
+
     pub fn bias(&self) -> f64 {
         self.error.or(0.0).max(0.0)
     }
@@ -208,6 +216,7 @@ impl Observer {
             curve: self.speed.curve(),
             shape_known: self.speed.overhead().is_some(),
             saturated: self.integrated_to.since(self.busy_since) > SATURATED_AFTER,
+            shared: self.shared_at.is_some_and(|at| self.integrated_to.since(at) < SHARED_FOR),
             inferred: self.statistics_at.is_none(),
             request_size: self.request_size.or(1.0),
             row_size: self.row_size().unwrap_or(1.0),

@@ -157,7 +157,7 @@ impl Scheduler {
         let (model, host) = (&mut self.models[model_id], &mut self.servers[server]);
         let lane = &model.lanes[position];
         let charge = Charge {
-            seconds: host.overlap.split(lane.estimate(size)),
+            seconds: host.overlap.split(lane.estimate(size), None),
             speed: model.relative_speed(lane, size),
             pool: lane.pool,
             is_exempt: self.settings.exempt.contains(lane.pool),
@@ -168,6 +168,7 @@ impl Scheduler {
         if host.requests == 0 {
             host.overlap.wake(now);
         }
+        let crowding = host.note_crowding(now);
         host.busy_instances += u32::from(lane.has_idle_instance());
         let load = lane.start(now, rows, size, host.work_beside(lane));
         lane.overdrawn |= way == Way::Overdraft;
@@ -184,6 +185,7 @@ impl Scheduler {
             tenant,
             load,
             charge,
+            crowding,
             is_opportunistic: self.tenants[tenant].spec.opportunistic,
             is_overdraft: way == Way::Overdraft,
             migrated,
@@ -197,14 +199,11 @@ impl Scheduler {
             let model = &mut self.models[model_id];
             let (pools, work) =
                 (model.pools & class.affinity.allowed, charge.seconds * charge.speed);
-            model.queue_mut(class).dispatched(
-                tenant,
-                &self.tenants[tenant],
-                pools,
-                rank,
-                work,
-                charge.is_owed,
-            );
+            let queue = model.queue_mut(class);
+            queue.dispatched(tenant, &self.tenants[tenant], pools, rank, work, charge.is_owed);
+            if queue.len() > 0 && queue.line(tenant).is_none_or(|line| line.len() == 0) {
+                model.note_sharing(now);
+            }
             self.requests[id].state = State::Running;
         }
         self.leave_queue(id, State::Running);

@@ -2,6 +2,7 @@ mod dispatch;
 mod outcome;
 mod quarantine;
 mod sequence;
+mod server;
 mod tenants;
 #[cfg(test)]
 mod tests;
@@ -13,11 +14,11 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use slotmap::SlotMap;
 
+pub(crate) use self::server::Server;
 use crate::{
-    Event, Health, LaneStatus, ModelId, PermitId, Refusal, Request, RequestId, ServerId,
-    ServerSpec, Settings, TenantId, Time, Wait,
+    Event, LaneStatus, ModelId, PermitId, Refusal, Request, RequestId, ServerId, Settings,
+    TenantId, Time, Wait,
     lane::{Lane, Load},
-    meter::Overlap,
     model::Model,
     queue::{Class, Rank},
     tenant::{Charge, Tenant},
@@ -59,63 +60,6 @@ enum Timer {
     Expire(RequestId),
     Open(ModelId, ServerId),
     Wake(ModelId),
-}
-
-#[derive(Debug)]
-pub(crate) struct Server {
-    spec: ServerSpec,
-    health: Health,
-    round_trip: f64,
-    /// One over the number of GPUs.
-    per_gpu: f64,
-    /// Seconds of work in flight, over all models.
-    work: f64,
-    requests: u32,
-    /// Those of `requests` that migrated here.
-    guests: u32,
-    /// Those of `requests` whose tenants are opportunistic.
-    opportunists: u32,
-    /// Instances with work, over all models.
-    busy_instances: u32,
-    claim: Option<Claim>,
-    overlap: Overlap,
-    hosts_trial: bool,
-    /// Removed by the caller, and kept only for its work in flight.
-    retired: bool,
-}
-
-/// Of the tenants with work on a server, the one that has had the least. Queues share out one
-/// model's time, and this makes the server's other models give way.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Claim {
-    pub tenant: TenantId,
-    model: ModelId,
-    /// The claim ends with it.
-    permit: PermitId,
-}
-
-impl Server {
-    /// The claim that a request for `lane` must respect: one of another model, with no GPU to spare.
-    pub fn claim_against(&self, model: ModelId, lane: &Lane) -> Option<Claim> {
-        self.claim.filter(|claim| {
-            claim.model != model
-                && self.busy_instances.saturating_sub(lane.busy_instances())
-                    >= self.spec.gpus.max(1)
-        })
-    }
-
-    pub fn has_spare_capacity(&self) -> bool {
-        self.requests - self.opportunists < self.spec.gpus.max(1)
-    }
-
-    /// Seconds per GPU of the work of other models.
-    pub fn work_beside(&self, lane: &Lane) -> f64 {
-        (self.work - lane.work) * self.per_gpu
-    }
-
-    pub fn is_starving(&self) -> bool {
-        self.requests - self.guests < self.spec.gpus.max(1)
-    }
 }
 
 /// A request, from its arrival until it has ended and its last attempt is finished.
@@ -168,6 +112,8 @@ struct Permit {
     tenant: TenantId,
     load: Load,
     charge: Charge,
+    /// Its server's integral of crowding when it was sent.
+    crowding: f64,
     is_opportunistic: bool,
     /// It is beyond its lane's window.
     is_overdraft: bool,

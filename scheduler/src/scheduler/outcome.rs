@@ -83,7 +83,7 @@ impl Scheduler {
         if self.servers.get(server).is_some_and(super::Server::is_starving) {
             std::mem::take(&mut self.spilling).into_iter().for_each(|model| self.pump(now, model));
         }
-        std::mem::take(&mut self.yielding).into_iter().for_each(|model| self.pump(now, model));
+        self.resume_yielders(now, server);
         (verdict, cost)
     }
 
@@ -91,6 +91,7 @@ impl Scheduler {
     /// and for how long the attempt was executed.
     fn release(&mut self, now: Time, permit: &Permit, outcome: Outcome) -> (bool, f64) {
         let server = &mut self.servers[permit.server];
+        server.note_crowding(now);
         server.requests -= 1;
         server.guests -= u32::from(permit.migrated);
         server.work = if server.requests == 0 { 0.0 } else { server.work - permit.load.work };

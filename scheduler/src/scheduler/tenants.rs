@@ -1,6 +1,6 @@
 //! Tenants: their limits, what each attempt costs them, and how they stand.
 
-use super::{Claim, Permit, Scheduler, State};
+use super::{Permit, Scheduler, State, server::Claim};
 use crate::{
     Health, Outcome, PermitId, Refusal, RequestId, TenantId, TenantSpec, TenantStatus, Time, Wait,
     tenant::Tenant,
@@ -111,7 +111,7 @@ impl Scheduler {
         let tenant = &self.tenants[permit.tenant];
         let takes_claim = server.claim.is_none_or(|claim| {
             claim.tenant == permit.tenant
-                || self.tenants[claim.tenant].yields_to(tenant, now, permit.charge.pool)
+                || self.tenants[claim.tenant].yields_to(tenant, now, permit.charge.pool, 0)
         });
         if takes_claim && !permit.is_opportunistic {
             server.claim = Some(Claim { tenant: permit.tenant, model: permit.model, permit: id });
@@ -133,12 +133,14 @@ impl Scheduler {
             outcome,
             Outcome::Served | Outcome::Expired | Outcome::Failed | Outcome::Dropped
         ) && !permit.stuck;
-        server.overlap.add(now, if ran { executed } else { 0.0 }, server.spec.gpus);
+        let crowding = (server.note_crowding(now) - permit.crowding)
+            / now.since(permit.load.mark.sent).max(1e-9);
+        server.overlap.add(now, if ran { executed } else { 0.0 }, crowding, server.spec.gpus);
         let seconds = match outcome {
             Outcome::Invalid | Outcome::Full | Outcome::Declined | Outcome::Unreachable => 0.0,
             // A GPU does not stop in mid-batch.
             Outcome::Dropped if ran && !permit.answering => estimate,
-            _ if ran => server.overlap.split(executed),
+            _ if ran => server.overlap.split(executed, Some(crowding)),
             _ => estimate,
         };
         tenant.running -= 1;

@@ -2,7 +2,7 @@
 
 use super::{Scheduler, State, Timer, dispatch::Way};
 use crate::{
-    ModelId, Pools, RequestId, TenantId, Time, Wait,
+    ModelId, Pools, RequestId, ServerId, TenantId, Time, Wait,
     placement::{Choice, Placement},
     queue::{Line, Queue, Tier},
 };
@@ -24,6 +24,7 @@ impl Scheduler {
     /// Dispatches all that can be dispatched of one model.
     pub(super) fn pump(&mut self, now: Time, id: ModelId) {
         while let Some(model) = self.models.get_mut(id).filter(|model| !model.open.is_empty()) {
+            model.yielders.clear();
             for queue in &mut model.queues {
                 queue.refresh(now, &self.tenants, model.pools & queue.class.affinity.allowed);
             }
@@ -93,6 +94,7 @@ impl Scheduler {
             backlog: line.size(),
             tenant_id: tenant,
             tenant: &self.tenants[tenant],
+            is_thrifty: self.tenants[tenant].is_bound_by_cap(now),
             usable: queue.class.affinity.allowed,
             tenants: &self.tenants,
             servers: &self.servers,
@@ -111,7 +113,7 @@ impl Scheduler {
         last: bool,
     ) -> Turn {
         let queue = &mut self.models[id].queues[index];
-        if let Some(until) = self.tenants[tenant].capped_until(now).filter(|_| tier != Tier::Capped)
+        if let Some(until) = self.tenants[tenant].parked_until(now).filter(|_| tier != Tier::Capped)
         {
             self.tenants[tenant].capped_at = Some(now);
             queue.park(now, tenant, &self.tenants[tenant], until);
@@ -158,7 +160,10 @@ impl Scheduler {
                 }
                 match why {
                     Wait::PreferredPool => _ = self.spilling.insert(id),
-                    Wait::Share | Wait::SpareCapacity => _ = self.yielding.insert(id),
+                    Wait::Share | Wait::SpareCapacity => {
+                        self.yielding.insert(id);
+                        self.models[id].yielders.push(tenant);
+                    }
                     _ => {}
                 }
                 self.wake_at(now, id, until);
@@ -170,6 +175,30 @@ impl Scheduler {
                 }
             }
         }
+    }
+
+    /// Work has ended on `server`, so only there can a tenant's reason to yield have gone.
+    pub(super) fn resume_yielders(&mut self, now: Time, server: ServerId) {
+        let (Some(host), mut resumed) = (self.servers.get(server), Vec::new()) else { return };
+        self.yielding.retain(|&id| {
+            let Some(model) = self.models.get(id).filter(|model| !model.yielders.is_empty()) else {
+                return false;
+            };
+            let lane = model
+                .position(server)
+                .map(|position| &model.lanes[position])
+                .filter(|lane| lane.open);
+            let may_go_on = |lane, tenant| {
+                !self.tenants.contains_key(tenant)
+                    || !host.is_left_to_others(now, (id, model), lane, tenant, &self.tenants)
+            };
+            if lane.is_some_and(|lane| model.yielders.iter().any(|&tenant| may_go_on(lane, tenant)))
+            {
+                resumed.push(id);
+            }
+            true
+        });
+        resumed.into_iter().for_each(|model| self.pump(now, model));
     }
 
     fn wake_at(&mut self, now: Time, id: ModelId, at: Option<Time>) {

@@ -90,6 +90,14 @@ fn shares_follow_weights_whatever_the_sizes_and_servers() {
 }
 
 #[test]
+fn a_light_tenant_nears_its_share_where_batches_could_be_huge() {
+    let mut flood = scenario(&[1.0, 1.0], &[(PLAIN, 128, 16), (PLAIN, 8, 16)]);
+    flood.models = vec![Model::batched(1.5, 0.45, 500)];
+    let [heavy, light] = gpus(&run(&flood));
+    assert!(light > 0.35 * (light + heavy), "{light} and {heavy}");
+}
+
+#[test]
 fn a_single_request_does_not_queue_behind_a_flood() {
     let outcome = run(&scenario(&[2.0, 2.0], &[(PLAIN, 128, 16), (PLAIN, 1, 16)]));
     let mut latencies: Vec<_> =
@@ -114,12 +122,11 @@ fn caps_hold_on_unequal_servers_and_fail_nothing() {
             assert_eq!(outcome.served(0.0..f64::MAX).count(), outcome.records.len());
             figures.push((
                 format!("{cap}, {rows} rows, {rival} rivals, {has_statistics}"),
-                // Reply times alone give a rougher measure.
-                (outcome.gpus(0, STEADY) / cap - 1.0) / if has_statistics { 0.05 } else { 0.1 },
+                outcome.gpus(0, STEADY) / cap,
             ));
         }
     }
-    assert_all("error over its tolerance", figures, |ratio| ratio.abs() < 1.0);
+    assert_all("use over cap", figures, |ratio| (ratio - 1.0).abs() < 0.05);
 }
 
 #[test]
