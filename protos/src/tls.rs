@@ -51,17 +51,26 @@ fn read<T: PemObject>(path: &Path) -> Result<Vec<T>, TlsError> {
         .map_err(|_| problem(path, "it is damaged PEM"))
 }
 
-/// A certificate chain and its key.
+/// A certificate chain and its key, each in PEM or DER.
 pub struct Credentials(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>, PathBuf);
 
 impl Credentials {
     pub fn read(certificate: &Path, key: &Path) -> Result<Credentials, TlsError> {
-        let chain = read(certificate)?;
+        // DER starts with a SEQUENCE of more than 127 bytes, or for the shortest keys with its version.
+        let der = |path| {
+            let is_der = |bytes: &Vec<u8>| {
+                matches!(bytes[..], [0x30, 0x81 | 0x82, ..] | [0x30, _, 0x02, 0x01, ..])
+            };
+            std::fs::read(path).ok().filter(is_der)
+        };
+        let chain =
+            der(certificate).map_or_else(|| read(certificate), |der| Ok(vec![der.into()]))?;
         if chain.is_empty() {
             return Err(problem(certificate, "it holds no PEM certificate"));
         }
         let secret = read(key)?
             .pop()
+            .or_else(|| der(key)?.try_into().ok())
             .ok_or_else(|| problem(key, "it holds no unencrypted PEM private key"))?;
         Ok(Credentials(chain, secret, key.into()))
     }

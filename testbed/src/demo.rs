@@ -1,27 +1,24 @@
 use std::path::Path;
 
-use clap::Parser;
-use loadgen::RunOptions;
 use tidegate_emulator::{Emulator, Options, Profile};
 
-use crate::gateway::Gateway;
+use crate::{
+    gateway::Gateway,
+    loadgen::measure,
+    wan::{self, Wan},
+};
 
-/// What each workload is, and its flags for `loadgen run`.
-const WORKLOADS: [(&str, &str); 3] = [
-    (
-        "CMS ParticleNet: 64 jobs, 16 jets a call",
-        "-m particlenet_AK4 -b 16 --concurrency-range 64 --shape pf_points:2,50 --shape pf_features:20,50 \
-         --shape pf_mask:1,50 --shape sv_points:2,5 --shape sv_features:11,5 --shape sv_mask:1,5",
-    ),
-    (
-        "CMS DeepMET: 400 calls a second, 2 events a call",
-        "-m deepmet -b 2 --request-rate-range 400 --request-distribution poisson",
-    ),
-    (
-        "ProtoDUNE track and shower CNN: 6 jobs, 256 patches a call",
-        "-m cnn_emtrkmichel_1 -b 256 --concurrency-range 6",
-    ),
+/// These paths are assumed, and not measured.
+const SITES: [(&str, wan::Path); 3] = [
+    ("cloud", wan::Path { round_trip: 0, jitter: 0, bandwidth: 10_000 }),
+    ("laboratory", wan::Path { round_trip: 12, jitter: 1, bandwidth: 2000 }),
+    ("university", wan::Path { round_trip: 34, jitter: 4, bandwidth: 400 }),
 ];
+
+const PARTICLENET: &str = r#"
+model = "particlenet_AK4"
+shapes = { pf_points = [2, 50], pf_features = [20, 50], pf_mask = [1, 50], sv_points = [2, 5], sv_features = [11, 5], sv_mask = [1, 5] }
+"#;
 
 pub async fn run(program: &Path, seconds: u16, serve: bool) -> anyhow::Result<()> {
     let start = |profile, gpus| Emulator::start(Options::new(profile, gpus));
@@ -35,37 +32,90 @@ pub async fn run(program: &Path, seconds: u16, serve: bool) -> anyhow::Result<()
         "The gateway is told nothing about speeds: gRPC {}, HTTP {}, metrics {}",
         gateway.grpc, gateway.http, gateway.metrics
     );
-
-    for (title, flags) in WORKLOADS {
-        let command = format!("run -i grpc -u {} --duration {seconds}s {flags}", gateway.grpc);
-        let options = RunOptions::parse_from(command.split_whitespace());
-        println!("\n{title} (emulated)");
-        for level in loadgen::measure(&options, &Default::default(), drop).await? {
-            anyhow::ensure!(level.errors.is_empty(), "requests failed: {:?}", level.errors);
-            println!(
-                "  {:<6} {:>10} {:>12} {:>8} {:>8}",
-                "pool", "requests/s", "inferences/s", "p50 ms", "p99 ms"
-            );
-            let all = (level.latencies.clone(), level.pools.values().map(|(_, rows)| rows).sum());
-            for (pool, (latencies, rows)) in level.pools.iter().chain([(&"all".into(), &all)]) {
-                let (requests, rows) =
-                    (level.per_second(latencies.count()), level.per_second(*rows));
-                let [p50, p99] = [50.0, 99.0].map(|percentile| latencies.percentile_ms(percentile));
-                println!("  {pool:<6} {requests:>10.0} {rows:>12.0} {p50:>8.1} {p99:>8.1}");
-            }
-            print!("{}", loadgen::histogram(&level.latencies));
-        }
-    }
+    show_sites(program, &gateway, seconds).await?;
+    show_flood(program, &t4, seconds).await?;
     if serve {
         println!(
             "\nStill serving; Ctrl-C stops. Try:\n  curl -X POST {}/v2/repository/index",
             gateway.http
         );
         println!(
-            "  cargo run --release -p loadgen -- run -i grpc -u {} -m deepmet -b 4",
+            "  cargo run --release -p loadgen -- run -i grpc -u {} --preset cms-deepmet",
             gateway.grpc
         );
         tokio::signal::ctrl_c().await?;
+    }
+    Ok(())
+}
+
+async fn show_sites(program: &Path, gateway: &Gateway, seconds: u16) -> anyhow::Result<()> {
+    println!("\n1. CMS and ProtoDUNE jobs at three sites, over emulated paths:");
+    let mut sites = Vec::new();
+    for (name, path) in SITES {
+        println!("  {name}: {} ms away, at {} Mbit/s", path.round_trip, path.bandwidth);
+        sites.push((name, Wan::start(path, gateway.grpc).await?));
+    }
+    let cms = "threads = 4\ncompute = \"1s\"\nclient = \"cmssw\"";
+    let scenario = format!(
+        r#"duration = "{seconds}s"
+        [[workload]]
+        {PARTICLENET}batch = "4:9"
+        jobs = 40
+        {cms}
+        [[workload]]
+        model = "deepmet"
+        batch = 2
+        jobs = 8
+        {cms}
+        [[workload]]
+        model = "cnn_emtrkmichel_1"
+        batch = 256
+        jobs = 4
+        compute = "1s"
+        client = "larsoft""#
+    );
+    let measured = measure(program, &gateway.grpc.to_string(), &scenario, &sites).await?;
+    measured
+        .text
+        .lines()
+        .take_while(|line| !line.starts_with("Scale:"))
+        .for_each(|line| println!("{line}"));
+    Ok(())
+}
+
+async fn show_flood(program: &Path, servers: &[Emulator], seconds: u16) -> anyhow::Result<()> {
+    println!("2. A scan keeps 128 requests in flight on the T4s, and an analysis 8 (emulated):");
+    println!(
+        "  {:<28} {:>16} {:>16} {:>16}",
+        "", "scan rows/s", "analysis rows/s", "analysis p50 ms"
+    );
+    let workload = |name, concurrency| {
+        let header = format!("headers = [\"authorization: Bearer {name}-token\"]");
+        format!(
+            "[[workload]]\nname = \"{name}\"\n{header}{PARTICLENET}batch = 16\nconcurrency = {concurrency}\n"
+        )
+    };
+    let scenario =
+        format!("duration = \"{seconds}s\"\n{}{}", workload("scan", 128), workload("analysis", 8));
+    let tenants =
+        "tenants.analysis.tokens = [\"analysis-token\"]\ntenants.scan.tokens = [\"scan-token\"]\n";
+    for (title, settings) in [
+        ("first come, first served", String::new()),
+        ("as two tenants", tenants.into()),
+        ("scan capped at half a GPU", format!("{tenants}tenants.scan.cap = 0.5")),
+    ] {
+        let gateway = Gateway::start(program, &[("t4", servers)], &settings).await?;
+        let level = measure(program, &gateway.grpc.to_string(), &scenario, &[]).await?.level;
+        let [scan, analysis, latency] =
+            ["scan/items_per_second", "analysis/items_per_second", "analysis/latency_ms/p50"].map(
+                |figure| {
+                    level["workloads"]
+                        .pointer(&format!("/{figure}"))
+                        .and_then(|value| value.as_f64())
+                        .unwrap_or(f64::NAN)
+                },
+            );
+        println!("  {title:<28} {scan:>16.0} {analysis:>16.0} {latency:>16.1}");
     }
     Ok(())
 }

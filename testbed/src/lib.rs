@@ -5,4 +5,6 @@ pub mod checked;
 pub mod decision_cost;
 pub mod demo;
 pub mod gateway;
+pub mod loadgen;
 pub mod sim;
+pub mod wan;

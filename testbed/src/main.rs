@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use testbed::{chaos, decision_cost, demo};
+use testbed::{chaos, decision_cost, demo, wan};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -10,7 +10,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(name = "testbed")]
 enum Command {
-    /// Drive science workloads through the gateway to emulated T4 and V100 pools
+    /// Drive science jobs from three sites to emulated T4 and V100 pools, and contain a flood
     Demo {
         /// Keep serving afterwards, until Ctrl-C
         #[arg(long)]
@@ -28,12 +28,22 @@ enum Command {
     },
     /// Time the scheduler's decisions as the queue grows
     DecisionCost,
+    /// Relay a free loopback port to a target over an emulated wide-area path, until Ctrl-C
+    Wan {
+        target: std::net::SocketAddr,
+        #[command(flatten)]
+        path: wan::Path,
+    },
 }
 
 fn main() -> anyhow::Result<ExitCode> {
-    // The gateway runs as a process of its own, from this one binary, so that one build is enough.
-    if std::env::args_os().nth(1).is_some_and(|first| first == "tidegate") {
-        return Ok(tidegate::main(std::env::args_os().skip(1)));
+    // These run as processes of their own, from this one binary, so that one build is enough.
+    match std::env::args_os().nth(1) {
+        Some(first) if first == "tidegate" => {
+            return Ok(tidegate::main(std::env::args_os().skip(1)));
+        }
+        Some(first) if first == "loadgen" => return Ok(loadgen::main(std::env::args_os().skip(1))),
+        _ => {}
     }
     let (command, program) = (Command::parse(), std::env::current_exe()?);
     tokio::runtime::Runtime::new()?.block_on(async {
@@ -45,6 +55,11 @@ fn main() -> anyhow::Result<ExitCode> {
                 outcome.check()?;
             }
             Command::DecisionCost => decision_cost::run(),
+            Command::Wan { target, path } => {
+                let wan = wan::Wan::start(path, target).await?;
+                println!("listening wan={}", wan.address);
+                tokio::signal::ctrl_c().await?;
+            }
         }
         Ok(ExitCode::SUCCESS)
     })

@@ -1,137 +1,189 @@
-use std::{
-    sync::atomic::{AtomicUsize, Ordering},
-    time::Duration,
-};
+use std::{sync::Arc, time::Instant};
 
-use futures_util::{StreamExt, TryStreamExt};
-use http::{HeaderMap, HeaderValue, uri::Authority};
+use http::{HeaderMap, HeaderValue};
 use prost::{Message, encoding::encode_varint};
 use tidegate_protos::{
     Code, Rope, Status,
-    grpc::{Channel, format_timeout, frame},
-    inference::{model_infer_request::InferInputTensor, *},
+    grpc::{Channel, Reply, format_timeout, frame},
+    inference::{infer_parameter::ParameterChoice, model_infer_request::InferInputTensor, *},
     method,
+    tls::Alpn,
 };
 use tokio::sync::Mutex;
 
-use super::{Failure, LARGEST_REPLY, Model, connect};
-use crate::{options::RunOptions, workload::Request};
+use super::{Answer, Endpoint, Failure, LARGEST_REPLY, Request, stream::InferStream};
+use crate::data::{Outputs, element::Element};
 
 /// The key of `raw_input_contents`.
 const RAW_INPUT_KEY: u8 = 7 << 3 | 2;
 
 pub struct Client {
-    authority: Authority,
-    channels: Vec<Mutex<Channel>>,
-    turn: AtomicUsize,
-    id_prefix: Option<String>,
-    model: (String, String),
-    timeout: Option<Duration>,
+    endpoint: Arc<Endpoint>,
+    connections: Vec<Mutex<Connection>>,
 }
 
-async fn open(authority: &Authority) -> Result<Channel, Failure> {
-    Channel::open(connect(authority).await?, authority.clone()).await.map_err(Failure::connection)
+pub struct Connection {
+    channel: Channel,
+    stream: Option<Arc<InferStream>>,
+}
+
+impl Connection {
+    pub async fn open(endpoint: &Endpoint) -> Result<Connection, Failure> {
+        let (socket, authority) =
+            (endpoint.connect(Alpn::Http2).await?, &endpoint.target.url.authority);
+        let channel = Box::pin(Channel::open(socket, authority.clone())).await;
+        Ok(Connection { channel: channel.map_err(Failure::connection)?, stream: None })
+    }
+
+    async fn mend(&mut self, endpoint: &Endpoint) -> Result<&mut Self, Failure> {
+        if self.channel.is_closed() {
+            *self = Box::pin(Connection::open(endpoint)).await?;
+        }
+        Ok(self)
+    }
 }
 
 impl Client {
-    pub async fn connect(authority: Authority, options: &RunOptions) -> Result<Client, Failure> {
-        let opening = futures_util::stream::iter(0..options.connections)
-            .map(|_| open(&authority))
-            .buffer_unordered(64);
-        let channels = opening.map_ok(Mutex::new).try_collect().await?;
-        Ok(Client {
-            authority,
-            channels,
-            turn: 0.into(),
-            id_prefix: options.id_prefix.clone(),
-            model: (options.model.clone(), options.version.clone()),
-            timeout: options.timeout,
-        })
+    pub fn new(endpoint: Arc<Endpoint>, connections: Vec<Connection>) -> Client {
+        Client { endpoint, connections: connections.into_iter().map(Mutex::new).collect() }
     }
 
-    async fn channel(&self) -> Result<Channel, Failure> {
-        let mut channel = self.channels
-            [self.turn.fetch_add(1, Ordering::Relaxed) % self.channels.len()]
-        .lock()
-        .await;
-        if channel.is_closed() {
-            *channel = Box::pin(open(&self.authority)).await?;
+    async fn channel(&self, lane: usize) -> Result<Channel, Failure> {
+        let mut connection = self.connections[lane % self.connections.len()].lock().await;
+        Ok(connection.mend(&self.endpoint).await?.channel.clone())
+    }
+
+    async fn stream(&self, lane: usize) -> Result<Arc<InferStream>, Failure> {
+        let mut connection = self.connections[lane % self.connections.len()].lock().await;
+        let connection = connection.mend(&self.endpoint).await?;
+        match &connection.stream {
+            Some(stream) if !stream.has_ended() => Ok(stream.clone()),
+            _ => {
+                let stream = InferStream::open(&connection.channel, self.infer_headers()).await?;
+                Ok(connection.stream.insert(Arc::new(stream)).clone())
+            }
         }
-        Ok(channel.clone())
     }
 
-    pub async fn describe(&self, name: &str, version: &str) -> Result<Model, Status> {
-        let (channel, named) = (
-            self.channel().await?,
-            ModelMetadataRequest { name: name.into(), version: version.into() },
-        );
-        Ok(Model {
-            server: channel.ask(method!("ServerMetadata"), &()).await?,
-            metadata: channel.ask(method!("ModelMetadata"), &named).await?,
-            max_batch: match channel
-                .ask::<ModelConfigResponse>(method!("ModelConfig"), &named)
-                .await
-            {
-                Err(status) if status.code == Code::UNIMPLEMENTED => None,
-                reply => reply?.config.map(|config| config.max_batch_size.max(0) as u32),
-            },
-        })
+    pub async fn ask<R: Message + Default>(
+        &self,
+        rpc: &'static str,
+        request: &impl Message,
+    ) -> Result<R, Status> {
+        let (channel, framed) =
+            (self.channel(0).await?, frame(request.encode_to_vec().into(), false));
+        channel
+            .unary(rpc, self.endpoint.headers.clone(), framed, Reply::CONTROL_LIMIT)
+            .await?
+            .decode()
     }
 
-    pub async fn ready_models(&self) -> Result<Vec<String>, Status> {
-        let request = RepositoryIndexRequest { ready: true, ..Default::default() };
-        let index: RepositoryIndexResponse =
-            self.channel().await?.ask(method!("RepositoryIndex"), &request).await?;
-        Ok(index.models.into_iter().map(|model| model.name).collect())
-    }
-
-    pub async fn infer(&self, request: &Request<'_>) -> Result<Option<HeaderValue>, Failure> {
-        let mut headers = HeaderMap::new();
-        if let Some(timeout) = self.timeout {
-            headers.insert("grpc-timeout", format_timeout(timeout));
+    fn infer_headers(&self) -> HeaderMap {
+        let mut headers = self.endpoint.headers.clone();
+        if let Some(encoding) = self.endpoint.encoding {
+            headers.insert("grpc-encoding", HeaderValue::from_static(encoding.name()));
         }
-        let (channel, framed) = (self.channel().await?, frame(self.encode(request), false));
-        let mut reply = channel
-            .unary(method!("ModelInfer"), headers, framed, LARGEST_REPLY)
-            .await
-            .map_err(Failure::connection)?;
+        headers
+    }
+
+    pub async fn infer(&self, request: &Request<'_>, lane: usize) -> Result<Answer, Failure> {
+        let endpoint = &self.endpoint;
+        let message = endpoint.compress(encode(request, endpoint.target.streaming)).await?;
+        let framed = frame(message, endpoint.encoding.is_some());
+        if endpoint.target.streaming {
+            return Box::pin(async { self.stream(lane).await?.call(request, framed).await }).await;
+        }
+        let mut headers = self.infer_headers();
+        if let Some(timeout) = endpoint.target.timeout {
+            headers.insert("grpc-timeout", format_timeout(*timeout));
+        }
+        let (sent, request_bytes) = (Instant::now(), framed.len());
+        let channel = self.channel(lane).await?;
+        let reply = channel.unary(method!("ModelInfer"), headers, framed, LARGEST_REPLY).await;
+        let mut reply = reply.map_err(Failure::connection)?;
         match reply.status.code {
             Code::OK if reply.framed.is_empty() => {
-                Err(Failure::new("empty reply", "the server said OK and sent no message"))
+                Err(Failure::bad_reply("the server said OK and sent no message"))
             }
-            Code::OK => Ok(reply.trailers.remove("server-timing")),
-            code => Err(Failure::new(code.name(), reply.status.message)),
+            Code::OK => {
+                let mut answer = Answer::new(sent, request_bytes, reply.framed.len());
+                answer.server_timing = reply.trailers.remove("server-timing");
+                if request.inputs.checked_from.is_some() {
+                    let response = ModelInferResponse::decode(reply.into_message(LARGEST_REPLY)?);
+                    add_outputs(response.map_err(Failure::bad_reply)?, &mut answer.outputs);
+                }
+                Ok(answer)
+            }
+            _ => Err(reply.status.into()),
         }
     }
+}
 
-    /// Tensors follow the encoded head as they are.
-    fn encode(&self, request: &Request) -> Rope {
-        let inputs = request.tensors.iter().map(|tensor| InferInputTensor {
-            name: tensor.name.into(),
-            datatype: tensor.datatype.into(),
-            shape: tensor.shape.clone(),
-            ..Default::default()
-        });
-        let (model_name, model_version) = self.model.clone();
-        let mut head = ModelInferRequest {
-            id: self
-                .id_prefix
-                .as_ref()
-                .map(|prefix| format!("{prefix}{}", self.turn.load(Ordering::Relaxed)))
-                .unwrap_or_default(),
-            model_name,
-            model_version,
-            inputs: inputs.collect(),
-            ..Default::default()
-        }
-        .encode_to_vec();
-        let mut message = Rope::default();
-        for tensor in &request.tensors {
-            head.push(RAW_INPUT_KEY);
-            encode_varint(tensor.data.len() as u64, &mut head);
-            message.push(std::mem::take(&mut head).into());
-            message.push(tensor.data.clone());
-        }
-        message
+/// Tensors follow the encoded head as they are.
+fn encode(request: &Request, is_streamed: bool) -> Rope {
+    let tensors = &request.inputs.tensors;
+    let inputs = tensors.iter().map(|tensor| InferInputTensor {
+        name: tensor.spec.name.clone(),
+        datatype: tensor.spec.datatype.clone(),
+        shape: tensor.shape.clone(),
+        ..Default::default()
+    });
+    let asks_for_end = request
+        .is_decoupled
+        .then(|| ("triton_enable_empty_final_response".into(), ParameterChoice::BoolParam(true)));
+    let parameters = request
+        .parameters
+        .iter()
+        .map(|given| (given.0.clone(), given.1.clone()))
+        .chain(asks_for_end);
+    let mut head = ModelInferRequest {
+        model_name: request.model.into(),
+        model_version: request.version.into(),
+        id: if is_streamed || request.id_prefix.is_some() { request.id() } else { String::new() },
+        parameters: parameters
+            .map(|(name, value)| (name, InferParameter { parameter_choice: Some(value) }))
+            .collect(),
+        inputs: inputs.collect(),
+        ..Default::default()
     }
+    .encode_to_vec();
+    let mut message = Rope::default();
+    for tensor in tensors {
+        head.push(RAW_INPUT_KEY);
+        encode_varint(tensor.data.len() as u64, &mut head);
+        message.push(std::mem::take(&mut head).into());
+        message.append(tensor.data.clone());
+    }
+    message
+}
+
+/// The responses of a decoupled model are joined, output by output.
+pub fn add_outputs(response: ModelInferResponse, outputs: &mut Outputs) {
+    let mut raw = response.raw_output_contents.into_iter();
+    for output in response.outputs {
+        let bytes = raw.next().unwrap_or_else(|| {
+            flatten(output.contents.unwrap_or_default(), &output.datatype).into()
+        });
+        outputs.entry(output.name).or_default().push(bytes);
+    }
+}
+
+/// Servers other than Triton answer in typed lists.
+fn flatten(contents: InferTensorContents, datatype: &str) -> Vec<u8> {
+    fn ints<T: Into<i128>>(list: Vec<T>) -> impl Iterator<Item = Element<'static>> {
+        list.into_iter().map(|value| Element::Int(value.into()))
+    }
+    let floats = contents.fp32_contents.into_iter().map(f64::from).chain(contents.fp64_contents);
+    let mut elements = ints(contents.bool_contents)
+        .chain(ints(contents.int_contents))
+        .chain(ints(contents.int64_contents))
+        .chain(ints(contents.uint_contents))
+        .chain(ints(contents.uint64_contents))
+        .chain(floats.map(Element::Float))
+        .map(|element| -> Element { element })
+        .chain(contents.bytes_contents.iter().map(|text| Element::Text(text)));
+    // A value that does not fit its type leaves the tensor short, which the check reports.
+    let mut bytes = Vec::new();
+    let _ = elements.try_for_each(|element| element.write(datatype, &mut bytes));
+    bytes
 }

@@ -1,134 +1,198 @@
+use std::{sync::Arc, time::Instant};
+
 use bytes::Bytes;
-use http::{HeaderValue, Method, Response, header, uri::Authority};
+use http::{HeaderValue, Method, Response, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tidegate_protos::{
-    Code, Rope, Status,
-    inference::{ModelConfig, RepositoryIndexResponse},
-    json,
+    Rope, Status,
+    inference::infer_parameter::ParameterChoice,
     rest::{JSON_LENGTH, ModelAction},
+    tls::Alpn,
 };
 
-use super::{Failure, LARGEST_REPLY, Model, connect};
-use crate::{options::RunOptions, workload::Request};
+use super::{Answer, Endpoint, Failure, LARGEST_REPLY, Request};
+use crate::{
+    data::{
+        Outputs,
+        element::{self, Element},
+    },
+    plan::{Format, Target},
+};
+
+const JSON: HeaderValue = HeaderValue::from_static("application/json");
+
+type Sender = http1::SendRequest<Full<Rope>>;
 
 pub struct Client {
-    authority: Authority,
-    infer_path: String,
+    endpoint: Arc<Endpoint>,
     /// At most one per request that has been in flight at once.
-    idle: Mutex<Vec<http1::SendRequest<Full<Rope>>>>,
+    idle: Mutex<Vec<Sender>>,
+}
+
+pub async fn open(endpoint: &Endpoint) -> Result<Sender, Failure> {
+    let socket = TokioIo::new(endpoint.connect(Alpn::Http1).await?);
+    let handshake = http1::Builder::new().title_case_headers(true).handshake(socket);
+    let (sender, connection) = handshake.await.map_err(Failure::connection)?;
+    tokio::spawn(connection);
+    Ok(sender)
 }
 
 impl Client {
-    pub fn new(authority: Authority, options: &RunOptions) -> Client {
-        Client {
-            authority,
-            infer_path: ModelAction::Infer.path(&options.model, &options.version),
-            idle: Mutex::default(),
-        }
+    pub fn new(endpoint: Arc<Endpoint>, idle: Vec<Sender>) -> Client {
+        Client { endpoint, idle: idle.into() }
     }
 
-    async fn sender(&self) -> Result<http1::SendRequest<Full<Rope>>, Failure> {
+    async fn sender(&self) -> Result<Sender, Failure> {
         while let Some(mut sender) = self.take_idle() {
             if sender.ready().await.is_ok() {
                 return Ok(sender);
             }
         }
-        let handshake = http1::Builder::new()
-            .title_case_headers(true)
-            .handshake(TokioIo::new(connect(&self.authority).await?));
-        let (sender, connection) = Box::pin(handshake).await.map_err(Failure::connection)?;
-        tokio::spawn(connection);
-        Ok(sender)
+        Box::pin(open(&self.endpoint)).await
     }
 
-    fn take_idle(&self) -> Option<http1::SendRequest<Full<Rope>>> {
+    fn take_idle(&self) -> Option<Sender> {
         self.idle.lock().pop()
     }
 
-    async fn send(
+    fn request(
         &self,
-        request: http::request::Builder,
+        method: Method,
+        route: &str,
         body: Rope,
-    ) -> Result<Response<Bytes>, Failure> {
-        let request = request.header(header::HOST, self.authority.as_str()).body(Full::new(body));
-        let request = request.map_err(|error| {
-            Failure::new("bad request", format!("the model's name cannot stand in a URL: {error}"))
-        })?;
+    ) -> Result<http::Request<Full<Rope>>, Failure> {
+        let url = &self.endpoint.target.url;
+        let builder = http::Request::builder().method(method).uri(format!("{}{route}", url.path));
+        let builder =
+            builder.header(header::HOST, url.authority.as_str()).header(header::CONTENT_TYPE, JSON);
+        let mut request =
+            builder.body(Full::new(body)).map_err(|error| Failure::new("bad request", error))?;
+        request.headers_mut().extend(self.endpoint.headers.clone());
+        Ok(request)
+    }
+
+    async fn send(&self, request: http::Request<Full<Rope>>) -> Result<Response<Rope>, Failure> {
         let mut sender = self.sender().await?;
         let (head, body) =
             sender.send_request(request).await.map_err(Failure::connection)?.into_parts();
-        let body =
-            Limited::new(body, LARGEST_REPLY).collect().await.map_err(Failure::connection)?;
+        let (mut body, mut received) = (Limited::new(body, LARGEST_REPLY), Rope::default());
+        while let Some(frame) = body.frame().await {
+            received.push(frame.map_err(Failure::connection)?.into_data().unwrap_or_default());
+        }
         self.idle.lock().push(sender);
-        Ok(Response::from_parts(head, body.to_bytes()))
+        Ok(Response::from_parts(head, received))
     }
 
-    async fn fetch(&self, method: Method, path: &str, body: &'static str) -> Result<Bytes, Status> {
-        let request = http::Request::builder()
-            .method(method)
-            .uri(path)
-            .header(header::CONTENT_TYPE, "application/json");
-        let response = self.send(request, Bytes::from(body).into()).await?;
-        if response.status().is_success() {
-            Ok(response.into_body())
-        } else {
-            Err(Status::from_http(response.status(), response.body()))
+    pub async fn fetch(
+        &self,
+        method: Method,
+        route: &str,
+        body: &'static str,
+    ) -> Result<Bytes, Status> {
+        let response = self.send(self.request(method, route, Bytes::from(body).into())?).await?;
+        match (response.status(), response.into_body().to_bytes()) {
+            (status, body) if status.is_success() => Ok(body),
+            (status, body) => Err(Status::from_http(status, &body)),
         }
     }
 
-    async fn get<M: prost::Name + Default>(&self, path: &str) -> Result<M, Status> {
-        decode(&self.fetch(Method::GET, path, "").await?)
-    }
-
-    pub async fn describe(&self, name: &str, version: &str) -> Result<Model, Status> {
-        Ok(Model {
-            server: self.get("/v2").await?,
-            metadata: self.get(&ModelAction::Metadata.path(name, version)).await?,
-            max_batch: match self.get::<ModelConfig>(&ModelAction::Config.path(name, version)).await
-            {
-                Err(status) if [Code::NOT_FOUND, Code::UNIMPLEMENTED].contains(&status.code) => {
-                    None
-                }
-                config => Some(config?.max_batch_size.max(0) as u32),
-            },
-        })
-    }
-
-    pub async fn ready_models(&self) -> Result<Vec<String>, Status> {
-        let entries = self.fetch(Method::POST, "/v2/repository/index", r#"{"ready":true}"#).await?;
-        let index: RepositoryIndexResponse =
-            decode(&[b"{\"models\":", &entries[..], b"}"].concat())?;
-        Ok(index.models.into_iter().map(|model| model.name).collect())
-    }
-
-    /// Uses Triton's binary tensor extension, in both directions.
-    pub async fn infer(&self, request: &Request<'_>) -> Result<Option<HeaderValue>, Failure> {
-        let inputs = request.tensors.iter().map(|tensor| {
-            json!({ "name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape, "parameters": { "binary_data_size": tensor.data.len() } })
-        });
-        let head = json!({ "inputs": inputs.collect::<Value>(), "parameters": { "binary_data_output": true } }).to_string();
-        let builder = http::Request::post(&self.infer_path)
-            .header(JSON_LENGTH, head.len())
-            .header(header::CONTENT_TYPE, "application/octet-stream");
-        let mut body = Rope::from(head.into_bytes());
-        request.tensors.iter().for_each(|tensor| body.push(tensor.data.clone()));
-        let mut response = self.send(builder, body).await?;
-        match response.status() {
-            status if status.is_success() => Ok(response.headers_mut().remove("server-timing")),
-            status => Err(Failure::new(
-                format!("HTTP {}", status.as_u16()),
-                Status::from_http(status, response.body()),
-            )),
+    pub async fn infer(&self, request: &Request<'_>) -> Result<Answer, Failure> {
+        let endpoint = &self.endpoint;
+        let (body, json_length) = encode(request, &endpoint.target);
+        let body = endpoint.compress(body).await?;
+        let (request_bytes, route) =
+            (body.len(), ModelAction::Infer.path(request.model, request.version));
+        let mut message = self.request(Method::POST, &route, body)?;
+        let headers = message.headers_mut();
+        if endpoint.target.input_format == Format::Binary {
+            headers.insert(JSON_LENGTH, json_length.into());
+            headers
+                .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
         }
+        if let Some(encoding) = endpoint.encoding {
+            headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static(encoding.name()));
+        }
+        let sent = Instant::now();
+        let (mut head, body) = self.send(message).await?.into_parts();
+        if !head.status.is_success() {
+            let cause = format!("HTTP {}", head.status.as_u16());
+            return Err(Failure::new(cause, Status::from_http(head.status, &body.to_bytes())));
+        }
+        let mut answer = Answer::new(sent, request_bytes, body.len());
+        answer.server_timing = head.headers.remove("server-timing");
+        if request.inputs.checked_from.is_some() {
+            let json_length =
+                head.headers.get(JSON_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
+            answer.outputs = decode_outputs(body, json_length).map_err(Failure::bad_reply)?;
+        }
+        Ok(answer)
     }
 }
 
-fn decode<M: prost::Name + Default>(body: &[u8]) -> Result<M, Status> {
-    json::decode(body).map_err(|error| {
-        Status::new(Code::INTERNAL, format!("the server's reply is not KServe JSON: {error}"))
-    })
+/// Returns the body, and the length of its JSON part.
+fn encode(request: &Request, target: &Target) -> (Rope, usize) {
+    let mut binary = Rope::default();
+    let inputs = request.inputs.tensors.iter().map(|tensor| {
+        let datatype = &tensor.spec.datatype;
+        let mut input =
+            json!({ "name": tensor.spec.name, "datatype": datatype, "shape": tensor.shape });
+        if target.input_format == Format::Binary {
+            input["parameters"] = json!({ "binary_data_size": tensor.data.len() });
+            binary.append(tensor.data.clone());
+        } else {
+            let bytes = tensor.data.clone().to_bytes();
+            input["data"] =
+                Element::all(datatype, &bytes).map(|value| value.to_json(datatype)).collect();
+        }
+        input
+    });
+    let mut head = Map::from_iter([("inputs".into(), inputs.collect())]);
+    let mut parameters = Map::new();
+    for parameter in request.parameters {
+        let value = match &parameter.1 {
+            ParameterChoice::BoolParam(value) => json!(value),
+            ParameterChoice::Int64Param(value) => json!(value),
+            ParameterChoice::Uint64Param(value) => json!(value),
+            ParameterChoice::DoubleParam(value) => json!(value),
+            ParameterChoice::StringParam(value) => json!(value),
+        };
+        parameters.insert(parameter.0.clone(), value);
+    }
+    if target.output_format == Format::Binary {
+        parameters.insert("binary_data_output".into(), true.into());
+    }
+    head.insert("parameters".into(), parameters.into());
+    if request.id_prefix.is_some() {
+        head.insert("id".into(), request.id().into());
+    }
+    let mut body = Rope::from(Value::from(head).to_string().into_bytes());
+    let json_length = body.len();
+    body.append(binary);
+    (body, json_length)
+}
+
+fn decode_outputs(mut body: Rope, json_length: Option<usize>) -> Result<Outputs, String> {
+    let head = body.split_to(json_length.unwrap_or(usize::MAX)).to_bytes();
+    let head: Value = serde_json::from_slice(&head).map_err(|error| error.to_string())?;
+    let mut outputs = Outputs::new();
+    for output in head["outputs"].as_array().into_iter().flatten() {
+        let data = match output["parameters"]["binary_data_size"].as_u64() {
+            Some(size) => body.split_to(size as usize),
+            None => {
+                let mut bytes = Vec::new();
+                element::write_json(
+                    &output["data"],
+                    output["datatype"].as_str().unwrap_or_default(),
+                    &mut bytes,
+                )?;
+                bytes.into()
+            }
+        };
+        outputs.insert(output["name"].as_str().unwrap_or_default().into(), data);
+    }
+    Ok(outputs)
 }

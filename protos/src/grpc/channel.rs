@@ -3,7 +3,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use h2::{RecvStream, client::SendRequest};
+use h2::{RecvStream, SendStream, client::SendRequest};
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, header, uri};
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -93,14 +93,13 @@ impl Channel {
         self.closed.load(Ordering::Relaxed)
     }
 
-    /// Sends one framed message, half-closes, and waits for the reply's headers.
-    /// Dropping the future or the call cancels it.
-    pub async fn call(
+    /// Opens a call. Returns where its framed messages go, and the wait for the reply's headers.
+    pub async fn start(
         &self,
         path: &'static str,
         mut headers: HeaderMap,
-        framed: Rope,
-    ) -> Result<Call, CallError> {
+    ) -> Result<(SendStream<Rope>, impl Future<Output = Result<Call, CallError>> + use<>), CallError>
+    {
         headers.insert(header::CONTENT_TYPE, CONTENT_TYPE);
         headers.insert(header::TE, HeaderValue::from_static("trailers"));
         let mut parts = uri::Parts::default();
@@ -119,20 +118,34 @@ impl Channel {
             .ready()
             .await
             .and_then(|mut sender| sender.send_request(request, false));
-        let (response, mut body) = opened.map_err(|error| {
+        let (response, body) = opened.map_err(|error| {
             self.closed.store(true, Ordering::Relaxed);
             CallError::Unsent(error.to_string())
         })?;
+        Ok((body, async {
+            let (head, body) = response.await?.into_parts();
+            if !head.status.is_success() {
+                return Err(CallError::Unsent(format!(
+                    "HTTP status {} in place of a gRPC reply",
+                    head.status
+                )));
+            }
+            Ok(Call { headers: head.headers, body, received: Rope::default() })
+        }))
+    }
+
+    /// Sends one framed message, half-closes, and waits for the reply's headers.
+    /// Dropping the future or the call cancels it.
+    pub async fn call(
+        &self,
+        path: &'static str,
+        headers: HeaderMap,
+        framed: Rope,
+    ) -> Result<Call, CallError> {
+        let (mut body, call) = self.start(path, headers).await?;
         // If this fails the stream is dead, and the response says why.
         let _ = body.send_data(framed, true);
-        let (head, body) = response.await?.into_parts();
-        if !head.status.is_success() {
-            return Err(CallError::Unsent(format!(
-                "HTTP status {} in place of a gRPC reply",
-                head.status
-            )));
-        }
-        Ok(Call { headers: head.headers, body, received: Rope::default() })
+        call.await
     }
 
     /// A unary call with a reply of at most `limit` bytes, which is left encoded.

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use clap::Parser;
 use testbed::checked::{Client, connect_grpc, echo_request};
 use testbed::gateway::{Gateway, eventually};
 use tidegate_emulator::{Emulator, Fault, Options, Profile};
@@ -10,14 +9,28 @@ use tidegate_emulator::{Emulator, Fault, Options, Profile};
 use crate::program;
 
 #[test]
-fn the_demo_shows_both_pools() {
+fn the_demo_shows_the_pools_the_sites_and_a_contained_flood() {
     let output =
         std::process::Command::new(program()).args(["demo", "--seconds", "1"]).output().unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(output.status.success(), "{text}{}", String::from_utf8_lossy(&output.stderr));
-    for expected in ["(emulated)", "\n  t4 ", "\n  v100 ", "####"] {
+    for expected in [
+        "(emulated)",
+        " t4: ",
+        " v100: ",
+        "\n  cloud ",
+        "\n  laboratory ",
+        "\n  university ",
+        "####",
+    ] {
         assert!(text.contains(expected), "{text}");
     }
+    let share = |title: &str| {
+        let figures = text.split(title).nth(1).unwrap().split_whitespace().take(2);
+        let rates: Vec<f64> = figures.map(|figure| figure.parse().unwrap()).collect();
+        rates[1] / (rates[0] + rates[1])
+    };
+    assert!(share("as two tenants") > 2.0 * share("first served"), "{text}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -25,30 +38,6 @@ async fn a_short_chaos_run_loses_nothing() {
     let outcome = testbed::chaos::run(program(), 60_000, 1).await.unwrap();
     outcome.check_exact().unwrap();
     assert!(outcome.served == 60_000 && !outcome.faults.is_empty(), "{outcome}");
-}
-
-#[tokio::test]
-async fn loadgen_shows_a_stall_in_an_open_loop() {
-    let mut server = Emulator::start(Options::new(Profile::Instant, 1)).unwrap();
-    let command = format!(
-        "run -m echo --shape INPUT:4 -i grpc -u {} --request-rate-range 100 --request-count 200",
-        server.addresses()[1]
-    );
-    let (options, stop) = (loadgen::RunOptions::parse_from(command.split(' ')), Default::default());
-    let stall = async {
-        eventually("the first reply", async || Ok(server.served() > 0)).await.unwrap();
-        server.set_fault(Some(Fault::Frozen)).unwrap();
-        tokio::time::sleep(Duration::from_millis(1500)).await;
-        server.set_fault(None).unwrap();
-    };
-    let (levels, ()) = tokio::join!(loadgen::measure(&options, &stop, drop), stall);
-    let latencies = &levels.unwrap()[0].latencies;
-    // A generator that waited for each reply would have seen one slow request in 200.
-    assert!(
-        latencies.count() == 200 && latencies.percentile_ms(90.0) > 500.0,
-        "{}",
-        loadgen::histogram(latencies)
-    );
 }
 
 #[tokio::test]

@@ -1,0 +1,233 @@
+//! The tensors of each request, and the check of its reply.
+
+pub mod element;
+mod files;
+mod generate;
+mod numpy;
+mod steps;
+#[cfg(test)]
+pub mod tests;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, bail, ensure};
+use parking_lot::Mutex;
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use tidegate_protos::{
+    Rope,
+    tensor::{element_count, format_shape},
+};
+
+pub use self::files::{DataFile, read_into};
+use self::{
+    element::Element,
+    generate::Pool,
+    steps::{Reader, Step},
+};
+use crate::{
+    model::{Model, Spec},
+    plan::{Variant, Workload},
+};
+
+/// gRPC's own limit on a message.
+const LARGEST_DATA: u64 = i32::MAX as u64;
+
+pub struct Source {
+    pub model: Model,
+    mix: Vec<Variant>,
+    total_weight: f64,
+    content: Content,
+    tolerance: f64,
+    /// With the next step to use.
+    state: Mutex<(SmallRng, usize)>,
+}
+
+enum Content {
+    /// A pool for each input, and each input's dimensions for each entry of the mix.
+    Generated(Vec<Pool>, Vec<Vec<Vec<i64>>>),
+    /// All steps, and where each stream of them lies.
+    Given(Vec<Step>, Vec<std::ops::Range<usize>>),
+}
+
+pub struct Inputs<'a> {
+    pub rows: u32,
+    pub tensors: Vec<Tensor<'a>>,
+    /// The step of its first row, if outputs are expected.
+    pub checked_from: Option<usize>,
+}
+
+pub struct Tensor<'a> {
+    pub spec: &'a Spec,
+    pub shape: Vec<i64>,
+    pub data: Rope,
+}
+
+/// A reply's tensors by name, as their bytes on the wire.
+pub type Outputs = BTreeMap<String, Rope>;
+
+impl Source {
+    pub fn new(workload: &Workload, model: Model, seed: u64) -> anyhow::Result<Source> {
+        let (name, mix) = (&model.name, workload.mix.clone());
+        ensure!(!model.inputs.is_empty(), "the server lists no inputs for model '{name}'");
+        let most = mix.iter().map(|variant| variant.batch.end).max().unwrap_or(1);
+        let limit = model.max_batch.max(1);
+        ensure!(most <= limit, "a batch of {most} is above the largest of model '{name}', {limit}");
+        ensure!(
+            most == 1 || !model.has_sequences,
+            "model '{name}' has sequences, whose batch is 1"
+        );
+        for (input, dims) in mix.iter().flat_map(|variant| &variant.shapes) {
+            let spec = model.inputs.iter().find(|spec| spec.name == *input);
+            let spec =
+                spec.with_context(|| format!("a shape is given, but {}", model.no_input(input)))?;
+            spec.check_dims(dims).with_context(|| spec.to_string())?;
+        }
+        let mut random = SmallRng::seed_from_u64(seed);
+        let content = match workload.data.files.is_empty() {
+            true => generated(workload, &model, &mut random)?,
+            false => given(workload, &model, most)?,
+        };
+        let (total_weight, tolerance) =
+            (mix.iter().map(|v| v.weight).sum(), workload.data.tolerance);
+        Ok(Source { model, mix, total_weight, content, tolerance, state: Mutex::new((random, 0)) })
+    }
+
+    /// The steps of each sequence in the input files.
+    pub fn streams(&self) -> &[std::ops::Range<usize>] {
+        if let Content::Given(_, streams) = &self.content { streams } else { &[] }
+    }
+
+    /// Input files are used in rotation, unless a sequence asks for its `step`.
+    pub fn next(&self, step: Option<usize>) -> Inputs<'_> {
+        let (random, cursor) = &mut *self.state.lock();
+        let mut rest = random.random::<f64>() * self.total_weight;
+        let chosen = self.mix.iter().position(|variant| {
+            rest -= variant.weight;
+            rest < 0.0
+        });
+        let chosen = chosen.unwrap_or(0);
+        let rows = random.random_range(self.mix[chosen].batch.start..=self.mix[chosen].batch.end);
+        let tensor = |place: usize, dims: &[i64], data| {
+            let batch = (self.model.max_batch > 0).then_some(i64::from(rows));
+            let shape = batch.into_iter().chain(dims.iter().copied()).collect();
+            Tensor { spec: &self.model.inputs[place], shape, data }
+        };
+        match &self.content {
+            Content::Generated(pools, shapes) => {
+                let inputs = pools.iter().zip(&shapes[chosen]).enumerate();
+                let tensors = inputs.map(|(place, (pool, dims))| {
+                    tensor(
+                        place,
+                        dims,
+                        pool.take(element_count(dims) * u64::from(rows), random).into(),
+                    )
+                });
+                Inputs { rows, tensors: tensors.collect(), checked_from: None }
+            }
+            Content::Given(steps, _) => {
+                let first = step.unwrap_or(*cursor);
+                *cursor = (first + rows as usize) % steps.len();
+                let tensors = steps[first].inputs.iter().map(|(place, row)| {
+                    let mut data = Rope::default();
+                    rotate(steps, first, rows)
+                        .for_each(|step| data.push(step.inputs[place].bytes.clone()));
+                    tensor(*place, &row.dims, data)
+                });
+                let checked_from = (!steps[first].expected.is_empty()).then_some(first);
+                Inputs { rows, tensors: tensors.collect(), checked_from }
+            }
+        }
+    }
+
+    /// Says where a reply first differs from what its request's steps expect.
+    pub fn check(&self, inputs: &Inputs, outputs: &Outputs) -> Result<(), String> {
+        let (Content::Given(steps, _), Some(first)) = (&self.content, inputs.checked_from) else {
+            return Ok(());
+        };
+        for place in steps[first].expected.keys() {
+            let spec = &self.model.outputs[*place];
+            let bytes = outputs.get(&spec.name).ok_or_else(|| format!("the reply lacks {spec}"))?;
+            let bytes = bytes.clone().to_bytes();
+            let mut got = Element::all(&spec.datatype, &bytes);
+            for (row, step) in rotate(steps, first, inputs.rows).enumerate() {
+                for (index, wanted) in
+                    Element::all(&spec.datatype, &step.expected[place].bytes).enumerate()
+                {
+                    let got = got.next();
+                    if !got.is_some_and(|got| got.is_near(wanted, self.tolerance)) {
+                        let (step, got) =
+                            ((first + row) % steps.len(), got.map(|got| got.to_string()));
+                        let got = got.as_deref().unwrap_or("nothing");
+                        return Err(format!(
+                            "step {step}, {spec}, index {index}: got {got}, expected {wanted}"
+                        ));
+                    }
+                }
+            }
+            if got.next().is_some() {
+                return Err(format!("step {first}, {spec}: it has more elements than expected"));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn rotate(steps: &[Step], first: usize, rows: u32) -> impl Iterator<Item = &Step> {
+    steps[first..].iter().chain(steps.iter().cycle()).take(rows as usize)
+}
+
+fn generated(workload: &Workload, model: &Model, random: &mut SmallRng) -> anyhow::Result<Content> {
+    let (mut pools, mut room) = (Vec::new(), LARGEST_DATA);
+    let mut shapes = vec![Vec::new(); workload.mix.len()];
+    for spec in &model.inputs {
+        let mut most = 0;
+        for (variant, shapes) in workload.mix.iter().zip(&mut shapes) {
+            let dims = variant.shapes.get(&spec.name).unwrap_or(&spec.dims);
+            spec.check_dims(dims).with_context(|| spec.to_string())?;
+            most = most.max(element_count(dims).saturating_mul(variant.batch.end.into()));
+            shapes.push(dims.clone());
+        }
+        pools.push(Pool::new(spec, most, &workload.data, &mut room, random)?);
+    }
+    Ok(Content::Generated(pools, shapes))
+}
+
+fn given(workload: &Workload, model: &Model, most_rows: u32) -> anyhow::Result<Content> {
+    let shapes = &workload.mix[0].shapes;
+    let has_one_shape = workload.mix.iter().all(|variant| variant.shapes == *shapes);
+    ensure!(has_one_shape, "input files have their own shapes, so a mix can vary only the batch");
+    let (mut steps, mut streams) = (Vec::new(), Vec::new());
+    for stream in (Reader { model, shapes }).read(&workload.data.files)? {
+        streams.push(steps.len()..steps.len() + stream.len());
+        steps.extend(stream);
+    }
+    let files: Vec<_> = workload.data.files.iter().map(|file| file.shown_as.as_str()).collect();
+    let (files, first) = (files.join(", "), &steps[0]);
+    for (index, step) in steps.iter().enumerate() {
+        let size: usize = step.inputs.values().map(|row| row.bytes.len()).sum();
+        let size = (size as u64).saturating_mul(most_rows.into());
+        ensure!(
+            size <= LARGEST_DATA,
+            "{files}: a batch of step {index} would be larger than 2 GiB"
+        );
+        if most_rows == 1 {
+            continue;
+        }
+        let has_same_tensors = step.inputs.keys().eq(first.inputs.keys())
+            && step.expected.keys().eq(first.expected.keys());
+        ensure!(
+            has_same_tensors,
+            "{files}: steps 0 and {index} name different tensors, so they cannot share a batch"
+        );
+        if let Some((place, row)) =
+            step.inputs.iter().find(|(place, row)| row.dims != first.inputs[place].dims)
+        {
+            let (spec, shape) = (&model.inputs[*place], format_shape(&row.dims));
+            let usual = format_shape(&first.inputs[place].dims);
+            bail!(
+                "{files}: {spec} is {usual} in step 0 and {shape} in step {index}, so they cannot share a batch"
+            );
+        }
+    }
+    Ok(Content::Given(steps, streams))
+}

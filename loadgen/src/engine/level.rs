@@ -1,0 +1,335 @@
+//! The course of one level: warm-up, measurement windows, and the wait for the last replies.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use super::{
+    judge,
+    observer::{self, GpuSamples, Snapshot},
+    recorder::{KEPT_WINDOWS, Recorder},
+    senders::{self, Phase},
+    stream::Stream,
+};
+use crate::{
+    client::Client,
+    output::export::Export,
+    plan::{Length, Load, Plan, Stability},
+    result::{Label, Part, Warning, WarningKind, unix_seconds},
+};
+
+/// A level ends when requests are in flight and none has ended for this long beyond its timeout.
+const PATIENCE: Duration = Duration::from_secs(60);
+const PROGRESS_EVERY: Duration = Duration::from_secs(1);
+
+/// A level whose connections are open.
+pub struct Ready {
+    pub(super) plan: Arc<Plan>,
+    pub load: Label,
+    pub(super) streams: Vec<Arc<Stream>>,
+    pub(super) gpu_metrics: Option<Arc<Client>>,
+    pub(super) export: Option<Arc<Export>>,
+}
+
+/// The servers' statistics and loadgen's own CPU time, at the edge of a window.
+struct Mark {
+    at: Instant,
+    cpu: Duration,
+    statistics: AbortOnDropHandle<Vec<Snapshot>>,
+}
+
+#[derive(Default)]
+struct Marks {
+    starts: VecDeque<Mark>,
+    end: Option<Mark>,
+    gpus: VecDeque<GpuSamples>,
+    is_unstable: bool,
+}
+
+fn cpu_time() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime)
+        .try_into()
+        .unwrap_or_default()
+}
+
+impl Ready {
+    fn each(&self, change: impl Fn(&mut Recorder)) {
+        self.streams.iter().for_each(|stream| change(&mut stream.recorder.lock()));
+    }
+
+    fn start(
+        &self,
+        began: Instant,
+        warmup: Duration,
+        length: Length,
+        abandoned: CancellationToken,
+    ) -> Arc<Phase> {
+        let (from, over, (tasks, pacers)) =
+            (began + warmup, abandoned.child_token(), Default::default());
+        let until = if let Length::Duration(span) = length { Some(from + *span) } else { None };
+        let quota = if let Length::Requests(count) = length { Some(count.into()) } else { None };
+        let phase = Arc::new(Phase { began, from, until, quota, over, abandoned, tasks, pacers });
+        self.streams.iter().for_each(|stream| senders::start(stream, &phase));
+        phase.tasks.close();
+        phase.pacers.close();
+        phase
+    }
+
+    pub(super) async fn warm_up(&self) {
+        if self.plan.warmup_requests > 0 {
+            let length = Length::Requests(self.plan.warmup_requests);
+            let phase =
+                self.start(Instant::now(), Duration::ZERO, length, CancellationToken::new());
+            let _ends = phase.abandoned.drop_guard_ref();
+            tokio::select! {
+                () = phase.tasks.wait() => {}
+                () = self.lose_patience(&phase) => {}
+            }
+            phase.abandoned.cancel();
+            phase.tasks.wait().await;
+            self.each(|recorder| recorder.last_end = 0.0);
+        }
+    }
+
+    /// Gives `progress` what has been measured so far, once a second. `stop` ends it early.
+    pub async fn run(
+        self,
+        began: Instant,
+        stop: &CancellationToken,
+        mut progress: impl FnMut(Vec<Part>),
+    ) -> Vec<Part> {
+        let (plan, marks) = (&self.plan, Mutex::default());
+        stop.run_until_cancelled(tokio::time::sleep_until(began.into())).await;
+        let (began, warmup) = (began.min(Instant::now()), plan.warmup.as_secs_f64());
+        let wall = unix_seconds(SystemTime::now() - began.elapsed());
+        self.each(|recorder| recorder.open_window(warmup));
+        if let Length::Duration(span) = plan.length {
+            self.each(|recorder| recorder.close(warmup + span.as_secs_f64()));
+        }
+        if let Some(export) = &self.export {
+            export.begin_level(self.load);
+        }
+        let phase = self.start(began, *plan.warmup, plan.length, stop.child_token());
+        let _ends = phase.abandoned.drop_guard_ref();
+        let report = async {
+            loop {
+                tokio::time::sleep(PROGRESS_EVERY).await;
+                progress(self.parts(&phase, wall, false));
+            }
+        };
+        tokio::select! {
+            () = self.measure(&phase, &marks) => {}
+            () = self.sample_gpus(&marks) => {}
+            () = self.lose_patience(&phase) => {}
+            () = stop.cancelled() => {}
+            () = report => {}
+        }
+        let (stopped, was_stopped) = (phase.seconds(Instant::now()), stop.is_cancelled());
+        let is_counted = phase.quota.is_some() && !was_stopped;
+        self.each(|recorder| {
+            recorder.close(if is_counted { recorder.last_end.next_up() } else { stopped })
+        });
+        let mut marks = marks.into_inner();
+        let end = marks.end.take().unwrap_or_else(|| self.mark());
+        phase.abandoned.cancel();
+        phase.tasks.wait().await;
+
+        let mut parts = self.parts(&phase, wall, true);
+        self.add_observations(&mut parts, marks, end, was_stopped).await;
+        if let Some((export, part)) = self.export.as_ref().zip(parts.first()) {
+            export.end_level(
+                [part.from, part.from + part.seconds].map(|at| began + Duration::from_secs_f64(at)),
+            );
+        }
+        parts
+    }
+
+    async fn measure(&self, phase: &Phase, marks: &Mutex<Marks>) {
+        tokio::time::sleep_until(phase.from.into()).await;
+        self.mark_window(marks);
+        if let Length::UntilStable(rule) = self.plan.length {
+            let is_stable = self.await_stability(phase, rule, marks).await;
+            marks.lock().is_unstable = !is_stable;
+            self.each(|recorder| recorder.close(phase.seconds(Instant::now())));
+        } else if let Some(until) = phase.until {
+            tokio::time::sleep_until(until.into()).await;
+        } else {
+            phase.tasks.wait().await;
+        }
+        marks.lock().end = Some(self.mark());
+        // A pacer that is behind still owes the requests that were due in time.
+        if phase.until.is_some() {
+            phase.pacers.wait().await;
+        }
+        phase.over.cancel();
+        phase.tasks.wait().await;
+    }
+
+    async fn await_stability(&self, phase: &Phase, rule: Stability, marks: &Mutex<Marks>) -> bool {
+        for window in 1.. {
+            tokio::time::sleep(*rule.window).await;
+            let ended = || {
+                self.streams
+                    .iter()
+                    .map(|stream| stream.recorder.lock().ended_in_window())
+                    .sum::<u64>()
+            };
+            while ended() < rule.window_requests && !phase.tasks.is_empty() {
+                tokio::time::sleep(*rule.window).await;
+            }
+            let now = phase.seconds(Instant::now());
+            let is_stable = self.streams.iter().all(|stream| {
+                judge::is_stable(
+                    &stream.recorder.lock().readings(now, rule.percentile),
+                    rule.tolerance,
+                )
+            });
+            if is_stable || window >= rule.max_windows {
+                return is_stable;
+            }
+            self.each(|recorder| recorder.open_window(now));
+            self.mark_window(marks);
+        }
+        false
+    }
+
+    /// On a task of its own, so that a frozen server cannot move the window's edge.
+    fn mark(&self) -> Mark {
+        let workloads: Vec<_> = self.streams.iter().map(|stream| stream.prepared.clone()).collect();
+        let statistics = tokio::spawn(async move {
+            join_all(workloads.iter().map(|own| observer::snapshot(&own.control, &own.observed)))
+                .await
+        });
+        Mark { at: Instant::now(), cpu: cpu_time(), statistics: AbortOnDropHandle::new(statistics) }
+    }
+
+    fn mark_window(&self, marks: &Mutex<Marks>) {
+        let mut marks = marks.lock();
+        if marks.starts.len() == KEPT_WINDOWS {
+            marks.starts.pop_front();
+            marks.gpus.pop_front();
+        }
+        marks.starts.push_back(self.mark());
+        marks.gpus.push_back(GpuSamples::default());
+    }
+
+    async fn sample_gpus(&self, marks: &Mutex<Marks>) {
+        while let Some((client, metrics)) =
+            self.gpu_metrics.as_ref().zip(self.plan.gpu_metrics.as_ref())
+        {
+            let page = client.page().await.unwrap_or_default();
+            {
+                let Marks { gpus, end, .. } = &mut *marks.lock();
+                if let Some(window) = gpus.back_mut().filter(|_| end.is_none()) {
+                    window.add_page(&String::from_utf8_lossy(&page));
+                }
+            }
+            tokio::time::sleep(*metrics.interval).await;
+        }
+        std::future::pending().await
+    }
+
+    /// Resolves when waiting longer would be in vain. Until a fixed end, it never is.
+    async fn lose_patience(&self, phase: &Phase) {
+        let timeouts = self
+            .plan
+            .workloads
+            .iter()
+            .filter_map(|workload| workload.target.timeout.as_deref().copied());
+        let patience = (PATIENCE + timeouts.max().unwrap_or_default()).as_secs_f64();
+        let mut last_sign = phase.seconds(phase.until.unwrap_or(phase.from));
+        loop {
+            tokio::time::sleep(PROGRESS_EVERY).await;
+            let (now, mut is_waiting) = (phase.seconds(Instant::now()), phase.over.is_cancelled());
+            for recorder in self.streams.iter().map(|stream| stream.recorder.lock()) {
+                (last_sign, is_waiting) =
+                    (last_sign.max(recorder.last_end), is_waiting || recorder.in_flight > 0);
+            }
+            match is_waiting {
+                true if now - last_sign > patience => return,
+                true => {}
+                false => last_sign = last_sign.max(now),
+            }
+        }
+    }
+
+    fn parts(&self, phase: &Phase, began: f64, with_timeline: bool) -> Vec<Part> {
+        let part = |stream: &Arc<Stream>| {
+            let (prepared, mut recorder) = (&stream.prepared, stream.recorder.lock());
+            let (tally, from, seconds) =
+                recorder.total(phase.seconds(Instant::now()), with_timeline);
+            let mut quickest = prepared.quickest.lock();
+            *quickest = quickest.into_iter().chain(recorder.quickest).min();
+            let unloaded_events_per_second = match prepared.workload.load {
+                Load::Jobs(job) => {
+                    let calls =
+                        f64::from(job.calls_per_event) * quickest.unwrap_or_default().as_secs_f64();
+                    Some(
+                        stream.amount * f64::from(job.threads)
+                            / (job.compute.as_secs_f64() + calls).max(1e-6),
+                    )
+                }
+                _ => None,
+            };
+            Part {
+                began,
+                from,
+                seconds,
+                tally,
+                unloaded_events_per_second,
+                ..prepared.blank.clone()
+            }
+        };
+        self.streams.iter().map(part).collect()
+    }
+
+    async fn add_observations(
+        &self,
+        parts: &mut [Part],
+        mut marks: Marks,
+        end: Mark,
+        was_stopped: bool,
+    ) {
+        let start = marks.starts.pop_front().unwrap_or_else(|| self.mark());
+        let threads = tokio::runtime::Handle::current().metrics().num_workers() as f64;
+        let busy = end.cpu.saturating_sub(start.cpu).as_secs_f64()
+            / (end.at - start.at).as_secs_f64().max(0.2)
+            / threads;
+        let snapshots = async {
+            (start.statistics.await.unwrap_or_default(), end.statistics.await.unwrap_or_default())
+        };
+        let wait = if was_stopped { PROGRESS_EVERY } else { PATIENCE };
+        let (before, after) = tokio::time::timeout(wait, snapshots).await.unwrap_or_default();
+        for (index, (part, stream)) in parts.iter_mut().zip(&self.streams).enumerate() {
+            let (workload, pair) =
+                (&stream.prepared.workload, before.get(index).zip(after.get(index)));
+            part.statistics =
+                pair.map(|(before, after)| observer::difference(before, after)).unwrap_or_default();
+            part.gpus = GpuSamples::total(marks.gpus.iter());
+            let has_steady_rate =
+                matches!(workload.load, Load::Rate(_)) && workload.stages.list.is_empty();
+            part.warnings = judge::warnings(part, busy, has_steady_rate);
+            for (applies, kind, message) in [
+                (
+                    marks.is_unstable,
+                    WarningKind::Unstable,
+                    "no three windows in a row agreed; these are the last three",
+                ),
+                (was_stopped, WarningKind::Partial, "the run was stopped before its end"),
+                (
+                    self.gpu_metrics.is_some() && part.gpus.is_empty(),
+                    WarningKind::NoMetrics,
+                    "the metrics address gave no GPU series",
+                ),
+            ] {
+                part.warnings.extend(applies.then(|| Warning { kind, message: message.into() }));
+            }
+        }
+    }
+}

@@ -1,0 +1,278 @@
+//! Sorts one workload's requests into measurement windows. Times are seconds since the level began.
+
+use std::{collections::VecDeque, num::Saturating, time::Duration};
+
+use crate::{
+    client::Failure,
+    result::{
+        latencies::Latencies,
+        tally::{Finished, Tally},
+        timeline::Interval,
+    },
+};
+
+/// The last three count, as in perf_analyzer.
+pub const KEPT_WINDOWS: usize = 3;
+
+#[derive(Default)]
+pub struct Recorder {
+    /// Whatever was due before the first is warm-up.
+    windows: VecDeque<Window>,
+    /// The end of the last window, once it is known.
+    until: Option<f64>,
+    pub in_flight: u64,
+    pub last_end: f64,
+    /// Warm-up included, since that is when queues are empty.
+    pub quickest: Option<Duration>,
+}
+
+#[derive(Default)]
+struct Window {
+    from: f64,
+    tally: Tally,
+    /// Of the requests that succeeded in it, whenever they were due.
+    seen: Latencies,
+    ended: u64,
+    step: Option<Step>,
+}
+
+/// The timeline's current step, not yet packed.
+struct Step {
+    at: f64,
+    ends: f64,
+    interval: Interval,
+    latencies: Latencies,
+}
+
+pub struct Sample<'a> {
+    pub due: f64,
+    pub latency: Duration,
+    pub lag: Option<Duration>,
+    pub outcome: Result<Success<'a>, &'a Failure>,
+}
+
+#[derive(Default)]
+pub struct Success<'a> {
+    pub before_send: Duration,
+    pub after_receive: Duration,
+    pub first_response: Option<Duration>,
+    pub server_timing: &'a str,
+    pub counts: Finished,
+}
+
+/// What one window saw end, for judging stability.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Reading {
+    pub per_second: f64,
+    pub latency_ms: f64,
+}
+
+impl Recorder {
+    pub fn open_window(&mut self, from: f64) {
+        if self.windows.len() == KEPT_WINDOWS {
+            self.windows.pop_front();
+        }
+        self.windows.push_back(Window { from, ..Window::default() });
+    }
+
+    pub fn close(&mut self, until: f64) {
+        self.until = Some(self.until.map_or(until, |planned| planned.min(until)));
+    }
+
+    pub fn ended_in_window(&self) -> u64 {
+        self.windows.back().map_or(0, |window| window.ended)
+    }
+
+    pub fn readings(&self, now: f64, percentile: Option<f64>) -> Vec<Reading> {
+        let ends = self.windows.iter().skip(1).map(|window| window.from).chain([now]);
+        let reading = |(window, end): (&Window, f64)| Reading {
+            per_second: window.seen.count() as f64 / (end - window.from),
+            latency_ms: window.seen.statistic_ms(percentile),
+        };
+        self.windows.iter().zip(ends).map(reading).collect()
+    }
+
+    fn window_at(&mut self, time: f64) -> Option<&mut Window> {
+        self.windows.iter_mut().rev().find(|window| window.from <= time)
+    }
+
+    pub fn record(&mut self, sample: Sample) {
+        let ended = sample.due + sample.latency.as_secs_f64();
+        let (in_flight, is_in_time) =
+            (self.in_flight, self.until.is_none_or(|until| ended < until));
+        self.last_end = self.last_end.max(ended);
+        if sample.outcome.is_ok() {
+            self.quickest =
+                Some(self.quickest.map_or(sample.latency, |least| least.min(sample.latency)));
+        }
+        if let Some(window) = self.window_at(ended).filter(|_| is_in_time) {
+            window.ended += 1;
+            if let Ok(success) = &sample.outcome {
+                window.seen.record(sample.latency);
+                window.tally.finished += success.counts;
+                window.step(ended, in_flight).interval.finished += 1;
+            }
+        }
+        if let Some(window) = self.window_at(sample.due) {
+            window.count(&sample, ended, in_flight);
+        }
+    }
+
+    pub fn record_event(&mut self, now: f64) {
+        let is_in_time = self.until.is_none_or(|until| now < until);
+        if let Some(window) = self.window_at(now).filter(|_| is_in_time) {
+            window.tally.finished.events += 1;
+        }
+    }
+
+    /// Counts in the first window even if it came before, since its job stays away throughout.
+    pub fn record_lost_job(&mut self, failure: &Failure, latency: Duration) {
+        if let Some(window) = self.windows.back_mut() {
+            window.count_failure(failure, latency);
+        }
+    }
+
+    /// The kept windows as one, with the measured time's start and length so far.
+    pub fn total(&mut self, now: f64, with_timeline: bool) -> (Tally, f64, f64) {
+        let mut total = Tally::default();
+        for window in &mut self.windows {
+            total.merge(&window.tally);
+            if with_timeline {
+                window.pack();
+                total.timeline.merge(&window.tally.timeline, 0.0);
+            }
+        }
+        let from = self.windows.front().map_or(now, |window| window.from);
+        (total, from, (self.until.unwrap_or(now).min(now) - from).max(0.0))
+    }
+}
+
+impl Window {
+    fn step(&mut self, now: f64, in_flight: u64) -> &mut Step {
+        if self.step.as_ref().is_some_and(|step| now >= step.ends) {
+            self.pack();
+        }
+        let step = self.step.get_or_insert_with(|| Step {
+            at: now,
+            ends: self.tally.timeline.end_of_step(now),
+            interval: Interval { in_flight, ..Interval::default() },
+            latencies: Latencies::default(),
+        });
+        step.interval.in_flight = step.interval.in_flight.min(in_flight);
+        step
+    }
+
+    fn pack(&mut self) {
+        if let Some(Step { at, interval, latencies, .. }) = self.step.take() {
+            self.tally.timeline.add(at, &Interval { histogram_us: latencies.into(), ..interval });
+        }
+    }
+
+    fn count_failure(&mut self, failure: &Failure, latency: Duration) {
+        let errors = self.tally.errors.slot(&failure.cause);
+        errors.histogram_us.record(latency);
+        if errors.example.is_empty() {
+            errors.example = tidegate_protos::text::printable(&failure.message);
+        }
+    }
+
+    fn count(&mut self, sample: &Sample, ended: f64, in_flight: u64) {
+        if let Some(lag) = sample.lag {
+            self.tally.lag_us.record(lag);
+        }
+        let (step, latency) = (self.step(ended, in_flight), sample.latency);
+        let success = match &sample.outcome {
+            Ok(success) => success,
+            Err(failure) => {
+                step.interval.errors += 1;
+                return self.count_failure(failure, latency);
+            }
+        };
+        step.latencies.record(latency);
+        let tally = &mut self.tally;
+        tally.histogram_us.record(latency);
+        tally.service_us.record(latency.saturating_sub(success.before_send));
+        if let Some(first) = success.first_response {
+            tally.first_response_us.record(first);
+        }
+        tally.sums.before_send += success.before_send.as_secs_f64();
+        tally.sums.after_receive += success.after_receive.as_secs_f64();
+        let (queue_ms, pool) = parse_server_timing(success.server_timing);
+        if let Some(queue_ms) = queue_ms {
+            tally.sums.gateway_queue += queue_ms / 1e3;
+            tally.sums.timed_by_gateway += Saturating(1);
+        }
+        if let Some(pool) = pool.map(|name| tally.pools.slot(name)) {
+            pool.histogram_us.record(latency);
+            pool.items += success.counts.items;
+        }
+    }
+}
+
+/// The milliseconds in a gateway's queue, and the pool that served.
+fn parse_server_timing(text: &str) -> (Option<f64>, Option<&str>) {
+    let field = |prefix| text.split(',').find_map(|metric| metric.trim().strip_prefix(prefix));
+    let queue =
+        field("queue;dur=").and_then(|ms| ms.parse().ok()).filter(|ms| (0.0..1e12).contains(ms));
+    (queue, field("pool;desc=").map(|name| name.trim_matches('"')))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn served(recorder: &mut Recorder, due: f64, seconds: f64) {
+        let counts = Finished { requests: Saturating(1), ..Finished::default() };
+        let outcome = Ok(Success {
+            counts,
+            server_timing: "queue;dur=2.5, pool;desc=\"t4\"",
+            ..Success::default()
+        });
+        recorder.record(Sample {
+            due,
+            latency: Duration::from_secs_f64(seconds),
+            lag: None,
+            outcome,
+        });
+    }
+
+    #[test]
+    fn latency_goes_by_when_a_request_was_due_and_throughput_by_when_it_ended() {
+        let mut recorder = Recorder::default();
+        recorder.open_window(1.0);
+        recorder.close(3.0);
+        for (due, seconds) in [(0.2, 0.1), (0.9, 0.5), (0.95, 0.5), (2.0, 0.25), (2.9, 4.0)] {
+            served(&mut recorder, due, seconds);
+        }
+        let (tally, from, seconds) = recorder.total(7.0, true);
+        assert_eq!((from, seconds, tally.finished.requests.0), (1.0, 2.0, 3));
+        assert_eq!(
+            [0.0, 100.0].map(|p| (tally.histogram_us.percentile_ms(p) / 10.0).round()),
+            [25.0, 400.0]
+        );
+        assert_eq!((tally.pools["t4"].histogram_us.count(), tally.sums.gateway_queue), (2, 0.005));
+
+        let mut in_timeline = Latencies::default();
+        tally
+            .timeline
+            .intervals
+            .values()
+            .for_each(|step| in_timeline.extend(step.histogram_us.pairs()));
+        assert_eq!(in_timeline, tally.histogram_us);
+    }
+
+    #[test]
+    fn only_the_last_three_windows_count() {
+        let mut recorder = Recorder::default();
+        for window in 0..5 {
+            recorder.open_window(window.into());
+            (0..=window).for_each(|_| served(&mut recorder, window.into(), 0.5));
+        }
+        let rates: Vec<_> =
+            recorder.readings(5.0, None).iter().map(|reading| reading.per_second).collect();
+        assert_eq!(
+            (rates, recorder.total(5.0, false).0.histogram_us.count()),
+            (vec![3.0, 4.0, 5.0], 12)
+        );
+    }
+}

@@ -1,0 +1,9 @@
+//! Results for people and for programs.
+
+pub mod csv;
+pub mod export;
+pub mod file;
+pub mod hdr;
+pub mod html;
+pub mod perf_csv;
+pub mod text;

@@ -1,0 +1,212 @@
+//! What a terminal shows. Names and messages from servers and agents pass through `printable`.
+
+use std::{collections::BTreeMap, fmt::Write as _, io::Write as _};
+
+use tidegate_protos::text::{printable, table};
+
+use crate::result::{
+    Found, Label, Level, Results,
+    latencies::Latencies,
+    summary::{Percentiles, Summary},
+};
+
+const BAR_WIDTH: f64 = 40.0;
+
+/// A closed pipe must not cost the result files.
+pub fn print(text: &str) {
+    let _ = std::io::stdout().write_all(text.as_bytes());
+}
+
+pub fn note(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", printable(text));
+}
+
+fn percentiles(Percentiles { mean, p50, p90, p95, p99, max, .. }: Percentiles) -> String {
+    format!("mean {mean:.2}  p50 {p50:.2}  p90 {p90:.2}  p95 {p95:.2}  p99 {p99:.2}  max {max:.2}")
+}
+
+pub fn level(level: &Level, percentile: Option<f64>) -> String {
+    let (all, mut text) = (level.summary(), String::new());
+    let names = |name: fn(&crate::result::Part) -> &str| {
+        let names: std::collections::BTreeSet<_> = level.parts.iter().map(name).collect();
+        printable(&names.into_iter().collect::<Vec<_>>().join(", "))
+    };
+    let emulated = if level.parts.iter().any(|part| part.is_emulated) { " (emulated)" } else { "" };
+    let (models, servers) = (names(|part| &part.model), names(|part| &part.server));
+    let _ = writeln!(text, "\n{models} on {servers}{emulated}, at {}", level.load);
+    let mut line =
+        |name: &str, rest: String| _ = writeln!(text, "  {name:<12}{}", printable(&rest));
+
+    line(
+        "requests",
+        format!("{} served, {} failed, in {:.1} s", all.requests, all.tally.failed(), all.seconds),
+    );
+    let interval =
+        all.requests_per_second_ci95.map_or(String::new(), |half| format!(" ± {half:.1}"));
+    let (requests, items, sent) =
+        (all.requests_per_second, all.items_per_second, all.sent_mb_per_second);
+    line(
+        "throughput",
+        format!("{requests:.1}{interval} requests/s, {items:.1} inferences/s, {sent:.1} MB/s sent"),
+    );
+    if let Some((events, best)) = all.events_per_second.zip(all.unloaded_events_per_second) {
+        line(
+            "events",
+            format!("{events:.1} a second, {:.0}% of the unloaded rate", 100.0 * events / best),
+        );
+    }
+    if all.requests > 0 {
+        let chosen = percentile.filter(|p| ![50.0, 90.0, 95.0, 99.0].contains(p));
+        let chosen = chosen
+            .map_or(String::new(), |p| format!("  p{p} {:.2}", all.histogram_us.percentile_ms(p)));
+        line("latency ms", percentiles(all.latency_ms) + &chosen);
+        if all.tally.lag_us.count() > 0 {
+            line("service ms", percentiles(all.service_ms) + "  (from the actual send)");
+        }
+        if let Some(first) = all.first_response_ms {
+            line(
+                "first ms",
+                percentiles(first) + &format!("  ({:.1} responses/s)", all.responses_per_second),
+            );
+        }
+        let split = all.split_ms;
+        let pieces = [
+            ("client", Some(split.client)),
+            ("network and other", Some(split.network)),
+            ("gateway queue", split.gateway_queue),
+            ("server queue", split.server_queue),
+            ("compute", split.compute),
+        ];
+        let pieces: Vec<_> =
+            pieces.iter().filter_map(|(name, ms)| Some(format!("{name} {:.2}", (*ms)?))).collect();
+        line("split ms", pieces.join(", "));
+    }
+    for (name, pool) in all.tally.pools.iter() {
+        let share = 100.0 * pool.histogram_us.count() as f64 / all.requests as f64;
+        line(
+            "pool",
+            format!(
+                "{name}: {share:.0}% of requests  {}",
+                percentiles((&pool.histogram_us).into())
+            ),
+        );
+    }
+    for (uuid, gpu) in level.parts.iter().take(1).flat_map(|part| &part.gpus) {
+        let busy =
+            gpu.utilization.map_or(String::new(), |part| format!(" {:.0}% busy", 100.0 * part));
+        line(
+            "GPU",
+            format!(
+                "{uuid}{busy}{}",
+                gpu.watts.map_or(String::new(), |watts| format!(" {watts:.0} W"))
+            ),
+        );
+    }
+    for (cause, errors) in all.tally.errors.iter() {
+        let (count, median) =
+            (errors.histogram_us.count(), errors.histogram_us.percentile_ms(50.0));
+        line("error", format!("{count} x {cause}, after {median:.1} ms (p50): {}", errors.example));
+    }
+    all.warnings.iter().for_each(|warning| line("warning", warning.message.clone()));
+    text + &groups("workload", level.by(|part| &part.workload))
+        + &groups("site", level.by(|part| &part.site))
+        + &histogram(&all.histogram_us)
+}
+
+fn groups(kind: &str, groups: BTreeMap<&str, Summary>) -> String {
+    if groups.len() < 2 {
+        return String::new();
+    }
+    let optional = |value: Option<f64>| value.map_or("-".into(), |value| format!("{value:.1}"));
+    let rows = groups.iter().map(|(name, group)| {
+        [
+            name.to_string(),
+            format!("{:.1}", group.requests_per_second),
+            format!("{:.1}", group.items_per_second),
+            optional(group.events_per_second),
+            format!("{:.1}", group.latency_ms.p50),
+            format!("{:.1}", group.latency_ms.p99),
+            optional(group.round_trip_ms),
+            format!("{:.1}", group.sent_mb_per_second),
+            group.tally.failed().to_string(),
+        ]
+    });
+    let head = [
+        kind,
+        "requests/s",
+        "inferences/s",
+        "events/s",
+        "p50 ms",
+        "p99 ms",
+        "RTT ms",
+        "MB/s",
+        "failed",
+    ];
+    table(head, rows).lines().map(|line| format!("  {line}\n")).collect()
+}
+
+/// Rows of equal width on a log scale.
+fn histogram(latencies: &Latencies) -> String {
+    const ROWS: usize = 10;
+    let [least, most] =
+        [0.0, 100.0].map(|percentile| latencies.percentile_ms(percentile).max(0.001));
+    let edge = |row: usize| least * (most / least).powf((row + 1) as f64 / ROWS as f64);
+    let mut counts = [0; ROWS];
+    for (micros, count) in latencies.pairs() {
+        counts[(0..ROWS).find(|&row| micros as f64 / 1e3 <= edge(row)).unwrap_or(ROWS - 1)] +=
+            count;
+    }
+    let Some(&tallest) = counts.iter().max().filter(|&&count| count > 0) else {
+        return String::new();
+    };
+    let row = |(row, &count): (usize, &u64)| {
+        let bar = "#".repeat((count as f64 / tallest as f64 * BAR_WIDTH).ceil() as usize);
+        format!("  <= {:>9.2} ms {count:>8} {bar}\n", edge(row))
+    };
+    counts.iter().enumerate().map(row).collect()
+}
+
+/// One line for each level, as scripts around perf_analyzer expect them, and a search's outcome.
+pub fn closing(results: &Results, percentile: Option<f64>) -> String {
+    let mut text = String::from("\n");
+    for level in &results.levels {
+        let all = level.summary();
+        let (title, value, micros) = (
+            title(level.load),
+            level.load.value(),
+            1e3 * all.histogram_us.statistic_ms(percentile),
+        );
+        let _ = writeln!(
+            text,
+            "{title}: {value}, throughput: {:.2} infer/sec, latency {micros:.0} usec",
+            all.items_per_second
+        );
+    }
+    let _ = match &results.search {
+        Some(Found { goal, passed: Some(passed), failed: Some(failed) }) => {
+            writeln!(
+                text,
+                "The highest load with {} is {passed}; {failed} misses it.",
+                printable(goal)
+            )
+        }
+        Some(Found { goal, passed: Some(passed), .. }) => {
+            writeln!(text, "Every load up to {passed} has {}.", printable(goal))
+        }
+        Some(Found { goal, .. }) => {
+            writeln!(text, "No load that was tried has {}.", printable(goal))
+        }
+        None => Ok(()),
+    };
+    results.notes.iter().for_each(|note| _ = writeln!(text, "note: {}", printable(note)));
+    text
+}
+
+pub fn title(load: Label) -> &'static str {
+    match load {
+        Label::Concurrency(_) => "Concurrency",
+        Label::Rate(_) => "Request Rate",
+        Label::Jobs(_) => "Jobs",
+        Label::Scale(_) => "Scale",
+    }
+}
