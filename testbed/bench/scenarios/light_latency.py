@@ -55,4 +55,6 @@ def measure(run: Run) -> None:
     result.check(CASE, "failed", GATEWAY, NO_FAILURES)
 
 
-BENCHMARK = Benchmark("light-latency", "a light tenant's latency beside a flood", measure)
+BENCHMARK = Benchmark(
+    "light-latency", "a light tenant's latency beside a flood", measure, repeats=2
+)

@@ -16,6 +16,8 @@ from harness.gateway import Gateway
 NO_TENANTS = "Tidegate without tenants"
 TOLERANCE = 3  # Percentage points.
 SECONDS = 3
+# An ensemble's window is learned from replies, so its shares still drift after 3 s.
+ENSEMBLE_SECONDS = 8
 # A returning tenant's share is looked at over spans this long: about four batches on each server.
 SPAN = 0.25
 
@@ -83,7 +85,7 @@ def figures(
 
 def contend(run: Run, pool: Pool, name: str, subject: str, entry: Gateway | Address) -> None:
     case, start = CASES[name], tenants.warmup(run)
-    end = start + run.seconds(SECONDS)
+    end = start + run.seconds(ENSEMBLE_SECONDS if case.pool is ensemble_pool else SECONDS)
     record = tenants.play(run, pool, entry, [Visit(case.first, 0, end), Visit(case.second, 0, end)])
     run.record(name, subject, *record.outcomes, **figures(case, record, entry, start, end))
 
@@ -154,9 +156,10 @@ def measure(run: Run) -> None:
         takes 6 + rows / 4 ms in `first`, and twice that in the other.
 
         Two tenants keep requests in flight, as listed below the tables. Shares are the first one's,
-        over {run.seconds(SECONDS):g} s after a warm-up of {tenants.warmup(run):g} s, {run.repeats}
-        times. They are judged on work, which is GPU time multiplied by the server's speed. Plain
-        GPU time is beside it, and differs only in `speeds`.
+        over {run.seconds(SECONDS):g} s ({run.seconds(ENSEMBLE_SECONDS):g} s with the ensemble)
+        after a warm-up of {tenants.warmup(run):g} s, {run.repeats} times. They are judged on work,
+        which is GPU time multiplied by the server's speed. Plain GPU time is beside it, and
+        differs only in `speeds`.
 
         Sizes of 16:1 are 32 and 2 rows, because with 16 and 1 Triton's Python backend would
         take much of the time on two cores. "GPUs busy" shows that the sleep dominates. The peers
