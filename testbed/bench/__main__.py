@@ -24,8 +24,8 @@ from harness.lab import Lab
 
 def parse() -> argparse.Namespace:
     listing = [
-        f"  {each.name:15}{each.summary}"
-        + (f"\n{'':17}cases: {', '.join(each.cases)}" if each.cases else "")
+        f"  {each.name:17}{each.summary}"
+        + (f"\n{'':19}cases: {', '.join(each.cases)}" if each.cases else "")
         for each in BENCHMARKS.values()
     ]
     parser = argparse.ArgumentParser(

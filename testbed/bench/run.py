@@ -53,7 +53,7 @@ class Run:
                 yield repeat, name, subject
 
     def record(self, case: str, subject: str, *outcomes: Outcome, **values: float) -> None:
-        raw = [{**outcome.report, "served_by_servers": outcome.served} for outcome in outcomes]
+        raw = [{**outcome.summary(), "served_by_servers": outcome.served} for outcome in outcomes]
         values["failed"] = sum(outcome.failed for outcome in outcomes)
         self.result.record(case, subject, raw, **values)
         shown = ", ".join(f"{key} {value:.5g}" for key, value in values.items())

@@ -58,6 +58,11 @@ class Outcome:
     def failed(self) -> int:
         return sum(self.report["errors"].values())
 
+    def summary(self) -> dict[str, Any]:
+        """Without the breakdowns, which repeat the histogram many times over."""
+        breakdowns = ("sites", "workloads", "parts")
+        return {key: value for key, value in self.report.items() if key not in breakdowns}
+
     def latency_ms(self, statistic: str) -> float:
         return float(self.report["latency_ms"][statistic])
 

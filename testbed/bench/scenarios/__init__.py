@@ -5,6 +5,8 @@ from bench.scenarios import (
     caps,
     cold_start,
     cost,
+    generator_scale,
+    generators,
     light_latency,
     memory,
     mixed_pool,
@@ -16,4 +18,7 @@ from bench.scenarios import (
 
 _MODULES = (cost, mixed_pool, saturation, cold_start, overload, rescue, memory, bystander)
 _TENANTS = (shares, light_latency, caps)
-BENCHMARKS = {module.BENCHMARK.name: module.BENCHMARK for module in (*_MODULES, *_TENANTS)}
+_LOADGEN = (generators, generator_scale)
+BENCHMARKS = {
+    module.BENCHMARK.name: module.BENCHMARK for module in (*_MODULES, *_TENANTS, *_LOADGEN)
+}
