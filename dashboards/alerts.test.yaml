@@ -1,0 +1,150 @@
+# promtool test rules alerts.test.yaml
+# Series have a sample each minute. The instances `a` and `b` are replicas of one gateway.
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: use is summed over replicas and must last an hour
+    interval: 1m
+    input_series:
+      - { series: 'tidegate_tenant_gpu_seconds_total{instance="a",tenant="scan"}', values: 0+300x70 }
+      - { series: 'tidegate_tenant_gpu_seconds_total{instance="b",tenant="scan"}', values: 0+300x70 }
+      - { series: 'tidegate_tenant_gpu_seconds_total{instance="a",tenant="modest"}', values: 0+420x70 }
+      - { series: 'tidegate_tenant_gpu_seconds_total{instance="a",tenant="burst"}', values: 0+900x40 36000x29 }
+      # Two services, each with a tenant of this name.
+      - { series: 'tidegate_tenant_gpu_seconds_total{namespace="one",tenant="cms"}', values: 0+300x70 }
+      - { series: 'tidegate_tenant_gpu_seconds_total{namespace="two",tenant="cms"}', values: 0+300x70 }
+    alert_rule_test:
+      - { alertname: TidegateTenantUsesManyGPUs, eval_time: 55m }
+      - alertname: TidegateTenantUsesManyGPUs
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: { severity: info, tenant: scan }
+            exp_annotations:
+              summary: Tenant scan has used many GPUs for an hour, now 10.0.
+              description: If that is not intended, cap it with `tidegate tenant set`.
+
+  - name: a cap counts at any replica, despite short gaps
+    interval: 1m
+    input_series:
+      - { series: 'tidegate_tenant_capped{instance="a",tenant="scan"}', values: 1x15 0 1x24 }
+      - { series: 'tidegate_tenant_capped{instance="b",tenant="scan"}', values: 0x40 }
+      - { series: 'tidegate_tenant_capped{instance="a",tenant="burst"}', values: 1x15 0x10 1x14 }
+    alert_rule_test:
+      - { alertname: TidegateTenantAtCap, eval_time: 25m }
+      - alertname: TidegateTenantAtCap
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: { severity: info, tenant: scan }
+            exp_annotations:
+              summary: Tenant scan has waited on its cap for half an hour.
+              description: More servers will not help it. Raise its cap, or have it run fewer jobs.
+
+  - name: a lost server fires once, and one that restarts or is scaled away does not
+    interval: 1m
+    input_series:
+      - { series: 'tidegate_backend_up{instance="a",pool="t4",backend="lost:8001"}', values: 1 0x9 }
+      - { series: 'tidegate_backend_up{instance="b",pool="t4",backend="lost:8001"}', values: 1 0x9 }
+      - { series: 'tidegate_backend_up{instance="a",pool="t4",backend="restarts:8001"}', values: 1 1 1 1 0 0 1 }
+      - { series: 'tidegate_backend_up{instance="a",pool="t4",backend="leaves:8001"}', values: 1 0 stale }
+      - { series: 'tidegate_backend_up{instance="a",pool="t4",backend="serves:8001"}', values: 0x10 }
+      - { series: 'tidegate_backend_up{instance="b",pool="t4",backend="serves:8001"}', values: 1x10 }
+    alert_rule_test:
+      - { alertname: TidegateServerLost, eval_time: 2m }
+      - alertname: TidegateServerLost
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning, pool: t4, backend: "lost:8001" }
+            exp_annotations:
+              summary: Server lost:8001 of pool t4 is down.
+              description: No replica finds it taking work. The gateway's log has the cause.
+
+  - name: a model without a server fires even if nothing waits for it
+    interval: 1m
+    input_series:
+      - { series: 'tidegate_model_servers{instance="a",model="deepmet",version="1"}', values: 1 0x15 }
+      - { series: 'tidegate_model_servers{instance="b",model="deepmet",version="1"}', values: 1 0x15 }
+      - { series: 'tidegate_queue_length{instance="a",model="deepmet",version="1"}', values: 0x16 }
+      - { series: 'tidegate_model_servers{instance="a",model="deepmet",version="2"}', values: 1x16 }
+      - { series: 'tidegate_pool_scales_from_zero{instance="a",pool="t4"}', values: 0x16 }
+      - { series: 'tidegate_pool_gpus{instance="a",pool="t4"}', values: 1 0x15 }
+      - { series: 'tidegate_pool_scales_from_zero{instance="a",pool="v100"}', values: 1x16 }
+      - { series: 'tidegate_pool_gpus{instance="a",pool="v100"}', values: 1x16 }
+    alert_rule_test:
+      - { alertname: TidegateModelHasNoServer, eval_time: 9m }
+      - alertname: TidegateModelHasNoServer
+        eval_time: 15m
+        exp_alerts: &no-server
+          - exp_labels: { severity: critical, model: deepmet, version: "1" }
+            exp_annotations:
+              summary: Model deepmet, version 1, has no server.
+              description: Its servers are lost, or its pool does not scale up.
+
+  - name: a pool at zero fires only when requests wait too long for a server
+    interval: 1m
+    input_series:
+      - { series: 'tidegate_model_servers{instance="a",model="deepmet",version="1"}', values: 0x40 }
+      - { series: 'tidegate_queue_length{instance="a",model="deepmet",version="1"}', values: 0x40 }
+      - { series: 'tidegate_queue_length{instance="b",model="deepmet",version="1"}', values: 0x20 3x19 }
+      - { series: 'tidegate_pool_scales_from_zero{instance="a",pool="t4"}', values: 1x40 }
+      - { series: 'tidegate_pool_gpus{instance="a",pool="t4"}', values: 0x40 }
+    alert_rule_test:
+      - { alertname: TidegateModelHasNoServer, eval_time: 20m }
+      - { alertname: TidegateModelHasNoServer, eval_time: 28m }
+      - { alertname: TidegateModelHasNoServer, eval_time: 35m, exp_alerts: *no-server }
+
+  - name: queue delay is not summed, and leaves out tenants at their cap
+    interval: 1m
+    input_series:
+      - { series: 'tidegate_tenant_queue_delay_seconds{instance="a",tenant="cms"}', values: 4x15 }
+      - { series: 'tidegate_tenant_capped{instance="a",tenant="cms"}', values: 0x15 }
+      - { series: 'tidegate_tenant_queue_delay_seconds{instance="a",tenant="scan"}', values: 9x15 }
+      - { series: 'tidegate_tenant_capped{instance="a",tenant="scan"}', values: 1x15 }
+      - { series: 'tidegate_tenant_queue_delay_seconds{instance="a",tenant="quick"}', values: 0.7x15 }
+      - { series: 'tidegate_tenant_queue_delay_seconds{instance="b",tenant="quick"}', values: 0.7x15 }
+    alert_rule_test:
+      - { alertname: TidegateQueueDelay, eval_time: 5m }
+      - alertname: TidegateQueueDelay
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, tenant: cms }
+            exp_annotations:
+              summary: Requests of tenant cms wait 4s in the gateway.
+              description: Its cap is not the cause. `tidegate status` shows what it waits for.
+
+  - name: requests near their deadline are a part of all replicas' requests
+    interval: 1m
+    input_series:
+      - { series: 'tidegate_requests_near_deadline_total{instance="a",model="deepmet"}', values: 0+100x15 }
+      - { series: 'tidegate_requests_total{instance="a",model="deepmet"}', values: 0+1000x15 }
+      - { series: 'tidegate_requests_total{instance="b",model="deepmet"}', values: 0+1000x15 }
+      - { series: 'tidegate_requests_near_deadline_total{instance="a",model="rare"}', values: 0+5x15 }
+      - { series: 'tidegate_requests_total{instance="a",model="rare"}', values: 0+1000x15 }
+      - { series: 'tidegate_requests_near_deadline_total{instance="a",model="idle"}', values: 7x15 }
+      - { series: 'tidegate_requests_total{instance="a",model="idle"}', values: 7x15 }
+    alert_rule_test:
+      - { alertname: TidegateRequestsNearDeadline, eval_time: 4m }
+      - alertname: TidegateRequestsNearDeadline
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: deepmet }
+            exp_annotations:
+              summary: 5% of requests for deepmet near or miss their deadline.
+              description: They take over 80% of their `grpc-timeout`. Add servers, or look for a low cap.
+
+  - name: Valkey may restart, but not stay away from any replica
+    interval: 1m
+    input_series:
+      - { series: 'tidegate_valkey_up{instance="a"}', values: 1 0 1 1 0x5 1 }
+      - { series: 'tidegate_valkey_up{instance="b"}', values: 1 0 1x8 }
+    alert_rule_test:
+      - { alertname: TidegateValkeyLost, eval_time: 1m }
+      - { alertname: TidegateValkeyLost, eval_time: 3m }
+      - alertname: TidegateValkeyLost
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: Valkey is out of reach for 1 of the gateway's replicas.
+              description: They serve on with equal slices of every cap, and refuse admin changes.
+      - { alertname: TidegateValkeyLost, eval_time: 10m }

@@ -1,0 +1,84 @@
+# Every rule works for one gateway or several replicas. `namespace` and `job` keep services apart.
+groups:
+  - name: tidegate
+    rules:
+      - alert: TidegateTenantUsesManyGPUs
+        # Set the number of GPUs to suit the cluster.
+        expr: sum by (namespace, job, tenant) (rate(tidegate_tenant_gpu_seconds_total[5m])) > 8
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: 'Tenant {{ $labels.tenant }} has used many GPUs for an hour, now {{ printf "%.1f" $value }}.'
+          description: If that is not intended, cap it with `tidegate tenant set`.
+
+      - alert: TidegateTenantAtCap
+        expr: max by (namespace, job, tenant) (avg_over_time(tidegate_tenant_capped[5m])) > 0.5
+        for: 30m
+        labels:
+          severity: info
+        annotations:
+          summary: Tenant {{ $labels.tenant }} has waited on its cap for half an hour.
+          description: More servers will not help it. Raise its cap, or have it run fewer jobs.
+
+      - alert: TidegateServerLost
+        # A server that discovery has removed has no series, so scaling down does not fire this.
+        expr: max by (namespace, job, pool, backend) (tidegate_backend_up) == 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Server {{ $labels.backend }} of pool {{ $labels.pool }} is down.
+          description: No replica finds it taking work. The gateway's log has the cause.
+
+      - alert: TidegateModelHasNoServer
+        # While a pool is scaled to zero, a missing server matters only if requests wait for it.
+        expr: |
+          max by (namespace, job, model, version) (tidegate_model_servers) == 0
+          unless
+          (
+            sum by (namespace, job, model, version) (max_over_time(tidegate_queue_length[2m])) == 0
+            and on (namespace, job)
+            (tidegate_pool_scales_from_zero == 1 and tidegate_pool_gpus == 0)
+          )
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: Model {{ $labels.model }}, version {{ $labels.version }}, has no server.
+          description: Its servers are lost, or its pool does not scale up.
+
+      - alert: TidegateQueueDelay
+        # A wait at a cap is intended, and has an alert of its own.
+        expr: |
+          max by (namespace, job, tenant) (avg_over_time(tidegate_tenant_queue_delay_seconds[5m])) > 1
+          unless
+          max by (namespace, job, tenant) (avg_over_time(tidegate_tenant_capped[5m])) > 0.5
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Requests of tenant {{ $labels.tenant }} wait {{ $value | humanizeDuration }} in the gateway.
+          description: Its cap is not the cause. `tidegate status` shows what it waits for.
+
+      - alert: TidegateRequestsNearDeadline
+        expr: |
+          sum by (namespace, job, model) (rate(tidegate_requests_near_deadline_total[5m]))
+          /
+          sum by (namespace, job, model) (rate(tidegate_requests_total[5m]))
+          > 0.01
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of requests for {{ $labels.model }} near or miss their deadline.'
+          description: They take over 80% of their `grpc-timeout`. Add servers, or look for a low cap.
+
+      - alert: TidegateValkeyLost
+        expr: count by (namespace, job) (tidegate_valkey_up == 0)
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Valkey is out of reach for {{ $value }} of the gateway's replicas.
+          description: They serve on with equal slices of every cap, and refuse admin changes.
