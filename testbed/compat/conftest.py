@@ -7,6 +7,7 @@ from harness import models
 from harness.client import TRANSPORTS
 from harness.components import MissingComponentError
 from harness.gateway import Gateway
+from harness.journal import Journal
 from harness.lab import Lab
 from harness.pki import Authority
 from harness.rpc import Rpc
@@ -14,6 +15,7 @@ from harness.triton import Triton
 from harness.waiting import wait_until
 from harness.web import fetch
 from harness.witness import FORWARD_HEADERS, witness_model
+from measuring import start_subject
 
 
 @pytest.fixture
@@ -39,6 +41,25 @@ def witness(tmp_path_factory):
     """A server whose model `witness` tells what reached it."""
     with Lab(tmp_path_factory.mktemp("witness")) as lab:
         yield lab.triton(witness_model(), flags=FORWARD_HEADERS)
+
+
+@pytest.fixture(scope="session")
+def subject_journal(tmp_path_factory):
+    return Journal(tmp_path_factory.mktemp("journal") / "requests")
+
+
+@pytest.fixture(scope="session")
+def subject(tmp_path_factory, subject_journal):
+    """The server for loadgen's tests."""
+    with Lab(tmp_path_factory.mktemp("subject")) as lab:
+        yield start_subject(lab, subject_journal)
+
+
+@pytest.fixture
+def journal(subject_journal):
+    """What the subject's models `floats`, `pair`, `types` and `steps` receive in this test."""
+    subject_journal.clear()
+    return subject_journal
 
 
 @pytest.fixture(params=TRANSPORTS)

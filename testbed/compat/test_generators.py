@@ -1,4 +1,4 @@
-"""NVIDIA's perf_analyzer and our loadgen, checked against real Triton's own counters."""
+"""perf_analyzer and loadgen through the gateway, checked against real Triton's own counters."""
 
 import os
 import subprocess
