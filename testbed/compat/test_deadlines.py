@@ -7,6 +7,7 @@ import pytest
 
 from harness import models
 from harness.client import IN_BAND
+from harness.gateway import one_pool
 from harness.messages import grpc_request, json_request
 from harness.rpc import Stream
 from harness.waiting import wait_until
@@ -98,3 +99,17 @@ def test_a_request_whose_http_client_hung_up_is_never_dispatched(jammed):
     jammed.await_extra(1)
     connection.close()
     assert_never_dispatched(jammed)
+
+
+def test_a_deadline_that_passes_in_triton_costs_no_other_request(lab):
+    # Triton then ends the call several times over, which a strict HTTP/2 client takes amiss.
+    log, gate = lab.path("batches"), lab.gate()
+    server = lab.triton(models.sleeper(max_batch_size=1, log=log))
+    rpc = lab.rpc(lab.gateway(one_pool(server.address, window=64)).address)
+    patient = rpc.submit(grpc_request("sleeper", ROW, request_id="patient", **gate.parameters))
+    gate.await_arrivals()
+    for _ in range(15):
+        assert rpc.infer(grpc_request("sleeper", ROW), timeout=0.05).code == "DEADLINE_EXCEEDED"
+    gate.open()
+    assert patient.code().name == "OK"
+    assert [batch["ids"] for batch in models.read_batches(log)].count(["patient"]) == 1
