@@ -133,6 +133,17 @@ def test_compare(lab, subject):
     compare(usual, run(lab, subject, *flags, "--concurrency-range=2"), status=MISSED)
 
 
+def test_compare_judges_searches_by_what_they_found(lab, subject):
+    flags = ["-m", "slow", "--search=rate", "-l", 60_000, "--request-count=1"]
+    low, high = (
+        run(lab, subject, *flags, f"--request-rate-range=10:{end}").folder / RESULT
+        for end in (15, 40)
+    )
+    lenient = ["--throughput-tolerance=50", "--latency-tolerance=1e6"]
+    start(lab, "compare", low, high, *lenient).finish()
+    start(lab, "compare", high, low, *lenient).finish(MISSED)
+
+
 @pytest.mark.parametrize("command", ["report", "merge"])
 def test_a_file_that_is_no_result_is_named(lab, measured, command):
     whole = (measured.folder / RESULT).read_text()

@@ -161,6 +161,17 @@ def test_a_lost_agent_is_reported_and_the_rest_is_kept(lab, authority, subject, 
     assert "'lost'" in result["notes"][0]
 
 
+def test_an_agent_that_its_batch_system_ends_makes_the_run_incomplete(
+    lab, authority, subject, journal
+):
+    fleet = Fleet(lab, authority, subject, 1, *ENDLESS)
+    agent = fleet.agent("evicted")
+    agent.wait_for(lambda: len(journal.entries()) > 2, "some requests")
+    agent.signal(signal.SIGTERM)
+    assert "'evicted'" in fleet.coordinator.finish(INCOMPLETE).result["notes"][0]
+    assert fleet.coordinator.level["requests"] > 0
+
+
 def test_an_agent_that_loses_its_coordinator_stops(lab, authority, subject, journal):
     fleet = Fleet(lab, authority, subject, 1, *ENDLESS)
     agent = fleet.agent("cloud")
