@@ -11,13 +11,14 @@ from bench.scenarios import (
     memory,
     mixed_pool,
     overload,
+    replicas,
     rescue,
     saturation,
     shares,
 )
 
 _MODULES = (cost, mixed_pool, saturation, cold_start, overload, rescue, memory, bystander)
-_TENANTS = (shares, light_latency, caps)
+_TENANTS = (shares, light_latency, caps, replicas)
 _LOADGEN = (generators, generator_scale)
 BENCHMARKS = {
     module.BENCHMARK.name: module.BENCHMARK for module in (*_MODULES, *_TENANTS, *_LOADGEN)

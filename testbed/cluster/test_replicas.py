@@ -1,0 +1,384 @@
+"""Three gateways that share a real Valkey, in front of two real Triton servers.
+
+GPU time is by the servers' own record of each batch. The bounds only tell coordination from its
+absence; the benchmark `replicas` measures how closely caps and shares are kept.
+"""
+
+import itertools
+import signal
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from harness import models
+from harness.admin import WITH_ADMIN_TOKEN, Admin
+from harness.client import TRANSPORTS
+from harness.gateway import ANY_PORTS, one_pool
+from harness.load import CheckedLoad
+from harness.loadgen import Loadgen
+from harness.messages import floats, step
+from harness.pki import Authority
+from harness.valkey import Valkey, await_company, start_replicas
+from harness.waiting import wait_until
+
+CAP = 0.6
+# Five exchanges of reports, and then the time that is measured.
+SETTLE, MEASURE = 1.0, 2.0
+ROW = floats([[1, 2, 3, 4]])
+START, END = {"sequence_start": True}, {"sequence_end": True}
+SEQUENCES = itertools.count(1)
+PASSWORD = "valkey-4e1d7b90c2a5"
+
+
+class Servers:
+    """`sleeper` costs 10 ms a row. `batcher` gains from batches, so it earns a deep window."""
+
+    def __init__(self, lab):
+        self._logs = [lab.path("batches") for _ in range(2)]
+        self.tritons = [
+            lab.triton(
+                models.sleeper(fixed_ms=0, row_ms=10, max_batch_size=4, log=log),
+                models.sleeper("batcher", fixed_ms=40, row_ms=1, max_batch_size=8, log=log),
+                models.accumulator(),
+            )
+            for log in self._logs
+        ]
+        self.config = one_pool(*(server.address for server in self.tritons))
+
+    def gpus(self, *tenants):
+        """What each uses from SETTLE seconds on. A request's id starts with its tenant."""
+        start = time.monotonic() + SETTLE
+        end = start + MEASURE
+
+        def batches():
+            return [batch for log in self._logs for batch in models.read_batches(log)]
+
+        time.sleep(SETTLE + MEASURE)
+        wait_until(lambda: any(x["start"] > end for x in batches()), "a batch after the end")
+        used = dict.fromkeys(tenants, 0.0)
+        for batch in batches():
+            inside = min(end, batch["start"] + batch["seconds"]) - max(start, batch["start"])
+            for request, rows in zip(batch["ids"], batch["rows"], strict=True):
+                if inside > 0:
+                    used[request.partition("-")[0]] += inside * rows / sum(batch["rows"]) / MEASURE
+        return used
+
+    def requests_inside(self):
+        """The mean number of `batcher`'s requests in the servers, by Little's law."""
+
+        def reading():
+            entries = [entry for x in self.tritons for entry in x.statistics("batcher")]
+            spent = sum(entry["inference_stats"]["success"]["ns"] for entry in entries)
+            return spent / 1e9, time.monotonic()
+
+        time.sleep(SETTLE)
+        before, start = reading()
+        time.sleep(MEASURE / 2)
+        after, end = reading()
+        return (after - before) / (end - start)
+
+
+@pytest.fixture(scope="module")
+def servers(module_lab):
+    return Servers(module_lab)
+
+
+@pytest.fixture
+def valkey(lab):
+    return lab.enter_context(Valkey(lab.path("valkey")))
+
+
+def configuration(servers, **tenants):
+    """Each tenant has an endpoint of its own name."""
+    endpoints = {name: {**ANY_PORTS, "tenant": name} for name in tenants}
+    return {**servers.config, **({"endpoints": endpoints, "tenants": tenants} if tenants else {})}
+
+
+@pytest.fixture
+def replicas(lab, servers, valkey):
+    return lambda **tenants: start_replicas(lab, valkey, 3, configuration(servers, **tenants))
+
+
+@pytest.fixture
+def flood(lab):
+    def flood(gateway, tenant, model="sleeper", in_flight=24):
+        """Returns once the tenant has a backlog at this replica."""
+        flags = ["-i", "grpc", "-u", gateway.endpoints[tenant].grpc, "-m", model]
+        load = [f"--concurrency-range={in_flight}", "--duration=250s", f"--id-prefix={tenant}-"]
+        process = lab.enter_context(Loadgen(lab.path("loadgen"), ["run", *flags, *load]))
+        process.wait_for(lambda: gateway.metric("tidegate_tenant_waiting", tenant=tenant), "a wait")
+        return process
+
+    return flood
+
+
+def checked_loads(stack, gateways):
+    return [
+        stack.enter_context(CheckedLoad(gateway.address, "sleeper", lambda row: [sum(row)], 3))
+        for gateway in gateways
+    ]
+
+
+def advance(loads):
+    for load in loads:
+        load.advance(10)
+
+
+def await_everywhere(gateways, condition, what):
+    wait_until(lambda: all(condition(Admin(gateway)) for gateway in gateways), what)
+
+
+def await_cap(gateways, cap):
+    await_everywhere(gateways, lambda x: x.tenants()["scan"]["cap"] == cap, f"a cap of {cap}")
+
+
+def await_loss(gateways):
+    await_everywhere(gateways, lambda x: x.metric("tidegate_valkey_up") == 0, "Valkey's loss")
+
+
+def billed(admin):
+    return sum(int(row["requests"]) for row in admin.usage())
+
+
+def test_a_cap_holds_through_one_replica_and_through_all(servers, replicas, flood):
+    first, *others = replicas(scan={"cap": CAP})
+    flood(first, "scan")
+    assert servers.gpus("scan") == {"scan": pytest.approx(CAP, rel=0.4)}
+    for gateway in others:
+        flood(gateway, "scan")
+    assert servers.gpus("scan") == {"scan": pytest.approx(CAP, rel=0.4)}
+    for gateway in (first, *others):
+        status = Admin(gateway).status()
+        assert status["replicas"] == 3
+    wait_until(lambda: Admin(first).tenants()["scan"]["gpus"] > 0.6 * CAP, "the sum in `status`")
+
+
+def test_weights_hold_between_tenants_on_different_replicas(servers, replicas, flood):
+    """Without coordination the light tenant, with two replicas, would get two thirds."""
+    first, *others = replicas(heavy={"weight": 3}, light={})
+    flood(first, "heavy")
+    for gateway in others:
+        flood(gateway, "light")
+    used = servers.gpus("heavy", "light")
+    assert used["heavy"] / sum(used.values()) == pytest.approx(0.75, abs=0.15)
+
+
+def test_the_servers_queues_do_not_grow_with_the_replicas(servers, replicas, flood):
+    first, *others = replicas(scan={})
+    flood(first, "scan", "batcher", in_flight=96)
+    with_one = servers.requests_inside()
+    for gateway in others:
+        flood(gateway, "scan", "batcher", in_flight=96)
+    assert servers.requests_inside() < 1.8 * with_one
+
+
+def test_admin_changes_reach_all_and_outlast_their_restart(servers, replicas):
+    gateways = replicas(scan={"cap": CAP}, cms={})
+    first, second, third = map(Admin, gateways)
+    backend = servers.tritons[0].address.grpc
+    first.change("scan", cap=1.5)
+    second.change("scan", weight=2)
+    third.change("cms", guarantee=0.5)
+    third.output("backend", "drain", backend)
+
+    def has_all(admin):
+        scan, cms = (admin.tenants()[name] for name in ("scan", "cms"))
+        limits = (scan["cap"], scan["weight"], cms["guarantee"])
+        return limits == (1.5, 2, 0.5) and admin.backend_states()[backend] == "drained"
+
+    await_everywhere(gateways, has_all, "the changes")
+    for gateway in gateways:
+        gateway.kill()
+    for gateway in gateways:
+        gateway.start()
+    await_everywhere(gateways, has_all, "the changes after a restart")
+
+    second.output("tenant", "reset", "scan")
+    first.output("backend", "resume", backend)
+    await_cap(gateways, CAP)
+    await_everywhere(gateways, lambda x: x.backend_states()[backend] == "up", "the resumption")
+
+
+def test_simultaneous_changes_at_different_replicas_are_all_kept(lab, replicas):
+    weights = {f"group{number}": number + 2 for number in range(9)}
+    gateways = replicas(**{name: {} for name in weights})
+    calls = [
+        lab.background(Admin(gateway).change, name, weight=weight)
+        for gateway, (name, weight) in zip(itertools.cycle(gateways), weights.items())
+    ]
+    for call in calls:
+        call.result()
+    await_everywhere(
+        gateways,
+        lambda admin: all(admin.tenants()[x]["weight"] == weights[x] for x in weights),
+        "every change",
+    )
+
+
+def test_usage_adds_up_and_metrics_stay_each_replicas_own(lab, replicas):
+    gateways, counts = replicas(scan={}), [3, 5, 9]
+    for gateway, count in zip(gateways, counts, strict=True):
+        client = lab.client(gateway.address, "grpc")
+        assert {client.infer("sleeper", ROW).code for _ in range(count)} == {"OK"}
+    gateways[0].signal(signal.SIGTERM)
+    assert gateways[0].wait() == 0
+    gateways[0].start()
+    await_everywhere(gateways, lambda admin: billed(admin) == sum(counts), "the sum of all usage")
+    own = [gateway.metric("tidegate_tenant_requests_total") for gateway in gateways]
+    assert own == [0, *counts[1:]]
+
+
+@pytest.mark.parametrize("tenants", [{}, {"ada": {}, "bo": {}}], ids=["anonymous", "tenants"])
+def test_a_sequences_steps_may_come_to_any_replica(lab, replicas, tenants):
+    """Tenants use the same ids. With several sequences at once, both servers get some."""
+    gateways = replicas(**tenants)
+    ids = [*itertools.islice(SEQUENCES, 2), *(f"run-{next(SEQUENCES)}" for _ in range(2))]
+    states = dict.fromkeys(itertools.product(gateways[0].endpoints, ids), 0)
+    flags = [START, *[{}] * 7, END]
+    # Ids are used again after their end, when they may start on the other server.
+    for order in (list(states), list(reversed(states))):
+        for turn, flag in enumerate(flags):
+            for value, (endpoint, sequence) in enumerate(order, 1):
+                address = gateways[(turn + value) % 3].endpoints[endpoint]
+                with lab.client(address, TRANSPORTS[turn // 3]) as client:
+                    answer = client.infer("accumulator", step(value), sequence_id=sequence, **flag)
+                before = 0 if flag is START else states[endpoint, sequence]
+                states[endpoint, sequence] = (31 * before + value) % 1_000_003
+                assert answer.output == [states[endpoint, sequence]], (turn, answer)
+
+
+def test_sequences_that_end_at_another_replica_free_their_slots(lab, replicas):
+    """The servers have 16 slots in all."""
+    first, second, _ = (lab.client(x.address, "grpc", timeout=20) for x in replicas())
+    for sequence in itertools.islice(SEQUENCES, 24):
+        assert first.infer("accumulator", step(1), sequence_id=sequence, **START).output == [1]
+        assert second.infer("accumulator", step(1), sequence_id=sequence, **END).output == [32]
+
+
+def test_killing_a_replica_fails_nothing_on_the_others(lab, replicas, flood):
+    victim, *others = gateways = replicas(scan={"cap": 1.5})
+    sequence = next(SEQUENCES)
+    client = lab.client(victim.address, "grpc")
+    assert client.infer("accumulator", step(1), sequence_id=sequence, **START).output == [1]
+    with ExitStack() as stack:
+        loads, doomed = checked_loads(stack, others), flood(victim, "scan")
+        advance(loads)
+        victim.kill()
+        doomed.kill()
+        await_company(others)
+        advance(loads)
+        client = lab.client(others[0].address, "grpc")
+        assert client.infer("accumulator", step(1), sequence_id=sequence, **END).output == [32]
+        victim.start().await_ready()
+        await_company(gateways)
+        loads += checked_loads(stack, [victim])
+        advance(loads)
+    assert [load.failures for load in loads] == [[], [], []]
+
+
+def test_killing_valkey_fails_nothing_and_it_is_refilled(lab, servers, valkey, replicas):
+    gateways = replicas(scan={})
+    admin, sequence = Admin(gateways[0]), next(SEQUENCES)
+    admin.change("scan", cap=1.5)
+    await_cap(gateways, 1.5)
+    client = lab.client(gateways[0].address, "grpc")
+    assert client.infer("accumulator", step(1), sequence_id=sequence, **START).output == [1]
+    with ExitStack() as stack:
+        loads = checked_loads(stack, gateways)
+        advance(loads)
+        valkey.kill()
+        advance(loads)
+        await_loss(gateways)
+        advance(loads)
+        assert any("Valkey" in warning for warning in admin.status()["warnings"])
+        assert admin.request("PATCH", "/v1/tenants/scan", {"cap": 0.1}).status >= 500
+        assert client.infer("accumulator", step(1), sequence_id=sequence, **END).output == [32]
+        valkey.start()
+        await_company(gateways)
+        advance(loads)
+    assert [load.failures for load in loads] == [[], [], []]
+
+    # A newcomer knows only what Valkey holds.
+    newcomer = lab.gateway(gateways[0].config_file.read_bytes(), env=WITH_ADMIN_TOKEN)
+    gateways.append(newcomer)
+    await_cap(gateways, 1.5)
+    Admin(newcomer).change("scan", cap=1)
+    await_cap(gateways, 1)
+    assert not any("Valkey" in warning for warning in admin.status()["warnings"])
+    for gateway in gateways[:3]:
+        gateway.signal(signal.SIGTERM)
+        assert gateway.wait() == 0
+    sent = 2 + sum(len(load.latencies) for load in loads)
+    wait_until(lambda: billed(Admin(newcomer.start())) == sent, f"a usage of {sent} requests", 15)
+
+
+def test_a_cap_is_not_exceeded_while_valkey_hangs(servers, valkey, replicas, flood):
+    """The first replica has the whole cap when the others get work."""
+    first, *others = gateways = replicas(scan={"cap": CAP})
+    flood(first, "scan")
+    wait_until(lambda: first.metric("tidegate_tenant_gpus") > 0.5 * CAP, "over a third of the cap")
+    valkey.signal(signal.SIGSTOP)
+    for gateway in others:
+        flood(gateway, "scan")
+    await_loss(gateways)
+    assert servers.gpus("scan") == {"scan": pytest.approx(CAP, rel=0.4)}
+    valkey.signal(signal.SIGCONT)
+    await_company(gateways)
+
+
+def test_a_replica_starts_without_valkey_and_joins_later(lab, servers, valkey):
+    valkey.kill()
+    config = {"replicas": {"valkey": valkey.address, "count": 3}}
+    gateway = lab.gateway({**configuration(servers), **config})
+    assert lab.client(gateway.address, "grpc").infer("sleeper", ROW).output == [10]
+    assert (gateway.metric("tidegate_valkey_up"), gateway.metric("tidegate_replicas")) == (0, 3)
+    valkey.start()
+    await_company([gateway])
+
+
+def test_services_with_different_prefixes_stay_apart(lab, servers, valkey):
+    config = configuration(servers, scan={"cap": CAP})
+    ours = start_replicas(lab, valkey, 2, config)
+    Admin(ours[0]).change("scan", cap=1)
+    await_cap(ours, 1)
+    (other,) = start_replicas(lab, valkey, 1, {**config, "replicas": {"prefix": "other"}})
+    await_company(ours)
+    assert Admin(other).tenants()["scan"]["cap"] == CAP
+
+
+def test_the_link_takes_a_password_and_tls(lab, servers):
+    authority, stranger = (Authority(lab.path("authority"), f"/CN=CA {n}") for n in (1, 2))
+    flags = ["--requirepass", PASSWORD, "--user", "gateway", "on", f">{PASSWORD}", "~*", "+@all"]
+    valkey = lab.enter_context(Valkey(lab.path("valkey"), flags, authority.issue("/CN=valkey")))
+    password_file = lab.path("password")
+    password_file.write_text(f"{PASSWORD}\n")
+
+    def replica(password=None, ca=authority, **keys):
+        link = {"valkey": valkey.address, **({"tls": {"ca": ca.certificate}} if ca else {}), **keys}
+        config = {**configuration(servers, scan={}), "replicas": link}
+        env = {"TIDEGATE_VALKEY_PASSWORD": password} if password else {}
+        return lab.gateway(config, env=WITH_ADMIN_TOKEN | env)
+
+    refused = [
+        replica(),
+        replica("wrong-8c3f1a6d"),
+        replica(PASSWORD, ca=stranger),
+        replica(PASSWORD, ca=None),
+    ]
+    admitted = [
+        replica(PASSWORD),
+        replica(password_file=password_file),
+        replica(PASSWORD, username="gateway"),
+    ]
+    await_company(admitted)
+    Admin(admitted[0]).change("scan", cap=1)
+    await_cap(admitted, 1)
+    for gateway in refused:
+        assert gateway.metric("tidegate_valkey_up") == 0
+        assert lab.client(gateway.address, "grpc").infer("sleeper", ROW).output == [10]
+        gateway.wait_for(lambda gateway=gateway: "Valkey" in gateway.log(), "a warning")
+    for gateway in (*refused, *admitted):
+        told = gateway.log() + str(Admin(gateway).status())
+        assert PASSWORD not in told
+        assert "wrong-8c3f1a6d" not in told
