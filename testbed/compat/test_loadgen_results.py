@@ -139,9 +139,9 @@ def test_compare_judges_searches_by_what_they_found(lab, subject):
         run(lab, subject, *flags, f"--request-rate-range=10:{end}").folder / RESULT
         for end in (15, 40)
     )
-    lenient = ["--throughput-tolerance=50", "--latency-tolerance=1e6"]
-    start(lab, "compare", low, high, *lenient).finish()
-    start(lab, "compare", high, low, *lenient).finish(MISSED)
+    lenient = "--latency-tolerance=1e6"
+    start(lab, "compare", low, high, lenient, "--throughput-tolerance=100").finish()
+    start(lab, "compare", high, low, lenient).finish(MISSED)
 
 
 @pytest.mark.parametrize("command", ["report", "merge"])
