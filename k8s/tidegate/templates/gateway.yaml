@@ -1,0 +1,137 @@
+{{- define "tidegate.gatewayPod" -}}
+{{- $gateway := .Values.gateway -}}
+{{- $name := include "tidegate.name" (list . "gateway") -}}
+{{- $valkey := include "tidegate.valkeyAddress" . -}}
+serviceAccountName: {{ $name }}
+automountServiceAccountToken: true
+terminationGracePeriodSeconds: {{ add $gateway.drainSeconds $gateway.stopSeconds 5 }}
+securityContext: { fsGroup: 10001 }
+topologySpreadConstraints:
+  {{- range list "topology.kubernetes.io/zone" "kubernetes.io/hostname" }}
+  - topologyKey: {{ . }}
+    maxSkew: 1
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels:
+        {{- include "tidegate.selector" (list $ "gateway") | nindent 8 }}
+  {{- end }}
+containers:
+  - name: gateway
+    image: {{ .Values.image | quote }}
+    command: [tidegate, serve]
+    args: [--config=/etc/tidegate/tidegate.toml, --log-format={{ $gateway.logFormat }}]
+    env:
+      - name: TIDEGATE_ADMIN_TOKEN
+        valueFrom:
+          secretKeyRef: { name: {{ include "tidegate.gatewaySecret" . | quote }}, key: admin-token }
+      - name: TIDEGATE_READ_TOKEN
+        valueFrom:
+          secretKeyRef: { name: {{ include "tidegate.gatewaySecret" . | quote }}, key: read-token }
+      {{- with include "tidegate.valkeySecret" . }}
+      - name: TIDEGATE_VALKEY_PASSWORD
+        valueFrom:
+          secretKeyRef: { name: {{ quote . }}, key: password }
+      {{- end }}
+    # The endpoints' ports are not listed, so that adding one restarts nothing.
+    ports:
+      - { name: admin, containerPort: 8003 }
+    startupProbe:
+      httpGet: { path: /live, port: admin }
+      periodSeconds: 2
+      failureThreshold: 60
+    livenessProbe:
+      httpGet: { path: /live, port: admin }
+      timeoutSeconds: 5
+      failureThreshold: 6
+    readinessProbe:
+      httpGet: { path: /ready, port: admin }
+      periodSeconds: 5
+      timeoutSeconds: 5
+    lifecycle:
+      preStop:
+        exec: { command: [sleep, {{ int $gateway.drainSeconds | quote }}] }
+    volumeMounts:
+      - { name: config, mountPath: /etc/tidegate, readOnly: true }
+      {{- if not $valkey }}
+      - { name: state, mountPath: /var/lib/tidegate }
+      {{- end }}
+volumes:
+  - name: config
+    configMap: { name: {{ $name }} }
+  {{- if not $valkey }}
+  - name: state
+    persistentVolumeClaim: { claimName: {{ $name }} }
+  {{- end }}
+{{- end }}
+
+{{- $part := list . "gateway" }}
+{{- $valkey := include "tidegate.valkeyAddress" . }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "tidegate.metadata" $part | nindent 2 }}
+data:
+  tidegate.toml: |
+    {{- include "tidegate.config" . | trim | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "tidegate.metadata" $part | nindent 2 }}
+spec:
+  replicas: {{ int .Values.gateway.replicas }}
+  strategy:
+    {{- if $valkey }}
+    type: RollingUpdate
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+    {{- else }}
+    {{- /* Only one gateway can hold the state file. */}}
+    type: Recreate
+    {{- end }}
+  selector:
+    matchLabels:
+      {{- include "tidegate.selector" $part | nindent 6 }}
+  {{- /* The gateway reloads the rest of its file, so only this part of it restarts the pods. */}}
+  {{- $link := list $valkey .Values.valkey.config | toJson | sha256sum }}
+  {{- $values := mergeOverwrite (dict "pod" (dict "metadata" (dict "annotations" (dict "checksum/valkey" $link)))) (deepCopy .Values.gateway) }}
+  template:
+    {{- include "tidegate.pod" (list . "gateway" $values (include "tidegate.gatewayPod" .)) | nindent 4 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "tidegate.metadata" $part | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "tidegate.selector" $part | nindent 6 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "tidegate.metadata" (list . "admin") | nindent 2 }}
+spec:
+  clusterIP: None
+  # A gateway without a model is not ready, and its metrics are what starts the first server.
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "tidegate.selector" $part | nindent 4 }}
+  ports:
+    - { name: admin, port: 8003, targetPort: admin }
+{{- if not $valkey }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  {{- include "tidegate.metadata" $part | nindent 2 }}
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  {{- include "tidegate.claim" .Values.gateway.storage | nindent 2 }}
+{{- end }}
+{{- if not .Values.gateway.secret }}
+---
+{{ include "tidegate.randomSecret" (list . "gateway" (list "admin-token" "read-token")) }}
+{{- end }}

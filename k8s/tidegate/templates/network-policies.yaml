@@ -1,0 +1,60 @@
+{{/* Lets only the gateway reach a part. Takes (list $ PART). */}}
+{{- define "tidegate.onlyFromGateway" -}}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "tidegate.metadata" . | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "tidegate.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              {{- include "tidegate.selector" (list (first .) "gateway") | nindent 14 }}
+{{- end }}
+
+{{- if .Values.networkPolicy.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "tidegate.metadata" (list . "gateway") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "tidegate.selector" (list . "gateway") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - port: 8003
+      from:
+        - podSelector: {}
+        - namespaceSelector:
+            matchLabels:
+              kubernetes.io/metadata.name: {{ .Values.monitoring.namespace | quote }}
+    {{- range $endpoint := include "tidegate.endpoints" . | fromYaml }}
+    - ports:
+        {{- range until 3 }}
+        - port: {{ add $endpoint.port . }}
+        {{- end }}
+      {{- /* A balancer's source ranges do not cover the node ports behind it. */}}
+      {{- with $endpoint.sourceRanges }}
+      from:
+        - namespaceSelector: {}
+        {{- range concat . ($endpoint.config.proxy_protocol | default list) }}
+        - ipBlock:
+            cidr: {{ contains "/" . | ternary . (printf "%s/%d" . (contains ":" . | ternary 128 32)) | quote }}
+        {{- end }}
+      {{- end }}
+    {{- end }}
+{{- range $name, $_ := .Values.pools }}
+---
+{{ include "tidegate.onlyFromGateway" (list $ (printf "pool-%s" $name)) }}
+{{- end }}
+{{- if .Values.valkey.enabled }}
+---
+{{ include "tidegate.onlyFromGateway" (list . "valkey") }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,141 @@
+# docs/kubernetes.md is the manual. These keys mean the same wherever they appear:
+#
+#   image      the container's image
+#   resources  its requests and limits
+#   env        its further variables, as in a container's spec
+#   mounts     NAME: a volume source, such as `secret: {secretName: x}`; read-only at /mnt/NAME
+#   pod        laid over the pod's template: `metadata`, and `spec` with `affinity`, `tolerations`...
+#   config     keys of the gateway's TOML file, for the table of the same name
+
+# Built from the Dockerfile. The gateway, loadgen and emulated pools run it.
+image: tidegate:0.1.0
+imagePullSecrets: []
+
+# The gateway's other tables: tenants, issuers, models, scheduling, health, limits, telemetry...
+config: {}
+
+gateway:
+  # More than one needs Valkey.
+  replicas: 1
+  # A Secret of yours with the keys `admin-token` and `read-token`. By default the chart makes one.
+  secret: ""
+  logFormat: json
+  # A stopping gateway serves on for `drainSeconds`, until the balancers have dropped it, and then
+  # has `stopSeconds` to finish what it accepted.
+  drainSeconds: 15
+  stopSeconds: 300
+  # For admin changes, usage and remembered models, when there is no Valkey.
+  storage: { size: 1Gi, class: "" }
+  # Keep the limit well above `config.limits.memory`, which is 2 GiB by default.
+  resources:
+    requests: { cpu: "1", memory: 1Gi }
+    limits: { memory: 4Gi }
+  env: []
+  mounts: {}
+  pod: {}
+
+# NAME: what differs from `endpointDefaults`. With none, there is one ClusterIP endpoint, `main`.
+endpoints: {}
+
+endpointDefaults:
+  # Or ClusterIP.
+  type: LoadBalancer
+  sourceRanges: []
+  # Needed for a LoadBalancer that asks for no credentials and has no source ranges.
+  allowAnyone: false
+  loadBalancerIP: ""
+  annotations: {}
+  config: {}
+
+# NAME: what differs from `poolDefaults`. At least one is needed.
+pools: {}
+
+poolDefaults:
+  # Triton's image, under the name that your registry gives it.
+  image: ""
+  # A profile of tidegate-emulator (t4, v100, cpu or instant) to run in place of Triton and GPUs.
+  emulate: ""
+  # Of each server. `type` is the value of the node label `typeLabel`. A CPU pool has `count: 0`.
+  gpu:
+    count: 1
+    type: ""
+    typeLabel: nvidia.com/gpu.product
+    resource: nvidia.com/gpu
+  # Each is one of:
+  #   { claim: NAME, path: FOLDER }
+  #   { nfs: "HOST:/EXPORT", path: FOLDER }
+  #   { cvmfs: /cvmfs/REPOSITORY/FOLDER }, from the node, or with `claim` from the CSI driver
+  #   { bucket: "gs://BUCKET/FOLDER" }, or s3:// or as://
+  repositories: []
+  # Further arguments of the server.
+  args: []
+  minReplicas: 1
+  # Above `minReplicas`, KEDA scales the pool between the two.
+  maxReplicas: 0
+  # A stopping server serves on for `drainSeconds`, while the gateway sends it no new work, and then
+  # has `stopSeconds` to finish what is left.
+  drainSeconds: 30
+  stopSeconds: 120
+  resources: {}
+  env: []
+  mounts: {}
+  pod: {}
+  config: {}
+
+autoscaling:
+  # The URL at which KEDA queries Prometheus.
+  prometheus: ""
+  # Laid over each KEDA trigger, for `authenticationRef` and further `metadata`.
+  trigger: {}
+  # How busy the GPUs should be.
+  utilization: 0.8
+  # How long demand must stay low before servers are removed.
+  idleSeconds: 600
+
+valkey:
+  # Either runs one in the release, or names one of yours as HOST:PORT.
+  enabled: false
+  address: ""
+  # A Secret of yours with the key `password`. By default the chart makes one for its own Valkey.
+  secret: ""
+  image: valkey/valkey:9.1.0
+  storage: { size: 1Gi, class: "" }
+  resources:
+    requests: { cpu: 100m, memory: 128Mi }
+    limits: { memory: 512Mi }
+  pod: {}
+  # For the table [replicas]: tls, username and prefix.
+  config: {}
+
+monitoring:
+  # ServiceMonitors and the PrometheusRule need the Prometheus operator.
+  scrape: false
+  alerts: false
+  # A tenant that uses more GPUs than this for an hour raises an alert.
+  manyGpus: 8
+  # ConfigMaps for Grafana's sidecar.
+  dashboards: false
+  interval: 15s
+  # Those by which your Prometheus selects ServiceMonitors and rules.
+  labels: {}
+  # Where Prometheus runs. The network policy lets this namespace reach the admin port.
+  namespace: monitoring
+
+networkPolicy:
+  enabled: true
+
+loadgen:
+  enabled: false
+  # By default the first by name.
+  endpoint: ""
+  pods: 1
+  site: cluster
+  # Of `loadgen run`, for each pod. The chart gives the address, protocol, site and seed.
+  args: []
+  # A claim that all pods can write to, for their JSON results.
+  resultsClaim: ""
+  resources:
+    requests: { cpu: "1", memory: 256Mi }
+  env: []
+  mounts: {}
+  pod: {}

@@ -1,0 +1,317 @@
+"""What the chart renders, and what a real kube-apiserver makes of it."""
+
+import json
+import subprocess
+import tomllib
+
+import pytest
+import yaml
+
+from harness.chart import CHART, RELEASE, VALUES_FILES, HelmError, Manifests, helm
+from harness.components import ROOT, binary
+from harness.kubernetes import Cluster
+from harness.programs import program
+
+LAPTOP, GKE = VALUES_FILES["laptop"], VALUES_FILES["gke"]
+HASHED = "sha256:" + "5a" * 32
+TENANTS = {"tenants": {"cms": {"tokens": [HASHED]}}}
+RANGES = ["203.0.113.0/24"]
+TRITON = {"image": "registry.example.org/tritonserver:1"}
+# What the shipped files leave out.
+THE_REST = {
+    "imagePullSecrets": ["registry"],
+    "config": {
+        "tenants": {"cms": {"tokens": [HASHED], "cap": 0.5, "weight": 2, "connections": 100}},
+        "models": {"resnet.v2": {"retry_executed": False, "pools": ["disk"]}},
+        "limits": {"memory": 4_000_000_000},
+    },
+    "gateway": {"replicas": 2, "secret": "own", "mounts": {"tls": {"secret": {"secretName": "a"}}}},
+    "valkey": {"address": "valkey.example.org:6379", "secret": "link", "config": {"prefix": "a"}},
+    "endpoints": {
+        "lab": {"sourceRanges": RANGES, "config": {"proxy_protocol": ["198.51.100.7"]}},
+    },
+    "pools": {
+        "disk": {
+            **TRITON,
+            "gpu": {"type": "Tesla-T4", "count": 2},
+            "repositories": [
+                {"claim": "models", "path": "cms"},
+                {"nfs": "nfs.example.org:/export/models"},
+                {"cvmfs": "/cvmfs/a.example.org/models"},
+                {"cvmfs": "/cvmfs/b.example.org/models"},
+                {"bucket": "s3://models/cms"},
+            ],
+            "pod": {"spec": {"tolerations": [{"key": "spot", "operator": "Exists"}]}},
+        },
+    },
+    "monitoring": {"scrape": True},
+    "loadgen": {"enabled": True, "resultsClaim": "results"},
+}
+
+
+@pytest.fixture(scope="module")
+def cluster(module_lab):
+    cluster = module_lab.enter_context(Cluster(module_lab.path("cluster")))
+    cluster.start()
+    cluster.define_custom_kinds()
+    return cluster
+
+
+@pytest.fixture(scope="module")
+def gke():
+    return Manifests(GKE)
+
+
+@pytest.fixture(scope="module")
+def the_rest():
+    return Manifests(LAPTOP, THE_REST)
+
+
+def check(folder, manifests):
+    path = folder / "tidegate.toml"
+    path.write_text(manifests.config)
+    command = [binary("tidegate"), "check", "--config", path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def validate(cluster, manifests, *flags):
+    """Has the apiserver judge the objects, with unknown fields as errors."""
+    home = cluster.kubeconfig.parent
+    command = [program("kubectl"), f"--kubeconfig={cluster.kubeconfig}", "apply", "--filename=-"]
+    result = subprocess.run(
+        [*command, "--server-side", "--dry-run=server", "--validate=strict", *flags],
+        input=manifests,
+        env={"HOME": str(home)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def rendered_for(namespace, *values):
+    return helm("template", RELEASE, CHART, f"--namespace={namespace}", values=values)
+
+
+@pytest.mark.parametrize("name", VALUES_FILES)
+def test_shipped_values_pass_lint_and_the_gateways_check(name, tmp_path):
+    helm("lint", "--strict", CHART, values=(VALUES_FILES[name],))
+    check(tmp_path, Manifests(VALUES_FILES[name]))
+
+
+@pytest.mark.parametrize("name", VALUES_FILES)
+def test_shipped_values_install_under_the_restricted_pod_standard(cluster, name):
+    namespace = cluster.namespace()
+    validate(cluster, rendered_for(namespace, VALUES_FILES[name]), "--warnings-as-errors")
+    cluster.install(namespace, VALUES_FILES[name])
+
+
+def test_the_other_settings_are_valid_too(cluster, the_rest, tmp_path):
+    validate(cluster, rendered_for("default", LAPTOP, THE_REST))
+    check(tmp_path, the_rest)
+    config = tomllib.loads(the_rest.config)
+    assert config["tenants"] == THE_REST["config"]["tenants"]
+    assert config["models"] == THE_REST["config"]["models"]
+    assert config["replicas"] == {"valkey": "valkey.example.org:6379", "count": 2, "prefix": "a"}
+    assert not the_rest.all("Secret")
+
+
+def test_an_upgrade_keeps_the_secrets_and_can_add_valkey_and_change_the_load(cluster):
+    namespace = cluster.namespace()
+    path = f"/api/v1/namespaces/{namespace}/secrets/{RELEASE}-gateway"
+    cluster.install(namespace, LAPTOP, {"loadgen": {"enabled": True}})
+    before = cluster.call("GET", path)["data"]
+    more = {"gateway": {"replicas": 3}, "valkey": {"enabled": True}}
+    cluster.install(namespace, LAPTOP, more, {"loadgen": {"enabled": True, "pods": 5}})
+    assert cluster.call("GET", path)["data"] == before
+    assert len(set(before.values())) == 2
+    (job,) = cluster.call("GET", f"/apis/batch/v1/namespaces/{namespace}/jobs")["items"]
+    assert (job["spec"]["completionMode"], job["spec"]["completions"]) == ("Indexed", 5)
+
+
+def test_the_gateways_account_can_only_read_its_namespaces_slices(cluster):
+    namespace = cluster.namespace()
+    cluster.install(namespace, LAPTOP)
+    token = cluster.token(namespace, f"{RELEASE}-gateway")
+    review = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews"
+
+    def rules(where):
+        reply = cluster.request("POST", review, {"spec": {"namespace": where}}, token).json()
+        return [
+            (rule["resources"], rule["verbs"])
+            for rule in reply["status"]["resourceRules"]
+            if not rule["resources"][0].startswith("selfsubject")  # Everyone has these.
+        ]
+
+    assert rules(namespace) == [(["endpointslices"], ["list", "watch"])]
+    assert rules("default") == []
+
+
+def public(endpoint=None, **config):
+    return {"endpoints": {"lab": endpoint or {}}, "config": config}
+
+
+OPEN = "endpoints.lab would serve anyone"
+MISTAKES = {
+    "no credentials": (public(), OPEN),
+    "every address": (public({"sourceRanges": [*RANGES, "0.0.0.0/0"]}), OPEN),
+    "every IPv6 address": (public({"sourceRanges": ["::/0"]}), OPEN),
+    "a tenant for strangers": (public({"config": {"tenant": "cms"}}, **TENANTS), OPEN),
+    "a tenant with every address": (public(tenants={"all": {"networks": ["0.0.0.0/0"]}}), OPEN),
+    "replicas without Valkey": ({"gateway": {"replicas": 2}}, "replicas need Valkey"),
+    "two Valkeys": ({"valkey": {"enabled": True, "address": "a:1"}}, "not both"),
+    "a plain token": (public(tenants={"cms": {"tokens": ["plain"]}}), "a plain token"),
+    "no Prometheus": ({"pools": {"t4": {"maxReplicas": 3}}}, "needs autoscaling.prometheus"),
+    "reversed bounds": ({"pools": {"t4": {"maxReplicas": 1}}}, "below its minReplicas"),
+    "no repository": ({"pools": {"real": TRITON}}, "pools.real needs"),
+    "no such endpoint": ({"loadgen": {"enabled": True, "endpoint": "x"}}, "is no endpoint"),
+    "a misspelt key": ({"pools": {"t4": {"minReplica": 1}}}, "minReplica"),
+    "a node port": (public({"type": "NodePort"}), "/endpoints/lab/type"),
+    "a moved admin port": ({"config": {"admin": {"listen": "0.0.0.0:1"}}}, "'admin'"),
+    "a reserved name": ({"endpoints": {"admin": {"type": "ClusterIP"}}}, "'admin'"),
+    "names with one port": (
+        {"endpoints": {name: {"type": "ClusterIP"} for name in ("aca", "bab")}},
+        "aca and bab",
+    ),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_is_refused_by_name(mistake):
+    values, message = MISTAKES[mistake]
+    with pytest.raises(HelmError, match=message):
+        Manifests(LAPTOP, values)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        public({"sourceRanges": RANGES}),
+        public({"allowAnyone": True}),
+        public(**TENANTS),
+        public({"config": {"tls": {"require_client_certificate": True}}}),
+    ],
+    ids=["source ranges", "opt-in", "tenants", "client certificates"],
+)
+def test_a_public_endpoint_needs_one_of_these(values):
+    assert Manifests(LAPTOP, values).all("Service")["lab"]["spec"]["type"] == "LoadBalancer"
+
+
+def test_only_endpoints_are_public_and_they_keep_the_clients_address(gke):
+    services = {name: service["spec"] for name, service in gke.all("Service").items()}
+    exposed = {name: x for name, x in services.items() if x.get("type", "ClusterIP") != "ClusterIP"}
+    endpoints = tomllib.loads(gke.config)["endpoints"]
+    assert exposed.keys() == endpoints.keys() == {"cms", "protodune"}
+    for name, spec in exposed.items():
+        assert spec["externalTrafficPolicy"] == "Local"
+        assert {x["port"]: f"0.0.0.0:{x['targetPort']}" for x in spec["ports"]} == {
+            8000: endpoints[name]["http"],
+            8001: endpoints[name]["grpc"],
+            8002: endpoints[name]["metrics"],
+        }
+
+
+def test_a_new_endpoint_moves_no_port_and_restarts_no_pod(gke):
+    more = Manifests(GKE, {"endpoints": {"atlas": {"sourceRanges": RANGES}}})
+    assert gke.all("Service").items() <= more.all("Service").items()
+    assert gke.all("Deployment") == more.all("Deployment")
+
+
+def test_only_the_gateway_reaches_servers_and_valkey(gke):
+    workloads = {**gke.all("Deployment"), **gke.all("StatefulSet")}
+    labels = {name: x["spec"]["template"]["metadata"]["labels"] for name, x in workloads.items()}
+    policies = gke.all("NetworkPolicy")
+    assert policies.keys() == labels.keys()
+    for name in labels.keys() - {"gateway"}:
+        assert policies[name]["spec"] == {
+            "podSelector": {"matchLabels": labels[name]},
+            "policyTypes": ["Ingress"],
+            "ingress": [{"from": [{"podSelector": {"matchLabels": labels["gateway"]}}]}],
+        }
+
+
+def test_the_network_policy_repeats_the_source_ranges(the_rest):
+    admin, lab = the_rest.all("NetworkPolicy")["gateway"]["spec"]["ingress"]
+    assert admin["ports"] == [{"port": 8003}]
+    assert admin["from"]
+    assert not any("ipBlock" in peer for peer in admin["from"])
+    blocks = [peer["ipBlock"]["cidr"] for peer in lab["from"] if "ipBlock" in peer]
+    assert blocks == [*RANGES, "198.51.100.7/32"]
+
+
+def test_a_pool_gets_its_gpus_and_repositories(gke, the_rest):
+    pod = the_rest.pod("pool-disk")
+    (server,) = pod["containers"]
+    assert pod["nodeSelector"] == {"nvidia.com/gpu.product": "Tesla-T4"}
+    assert [entry["key"] for entry in pod["tolerations"]] == ["nvidia.com/gpu", "spot"]
+    assert server["resources"]["limits"] == {"nvidia.com/gpu": 2}
+    assert [word.partition("=")[2] for word in server["args"] if "repository" in word] == [
+        "/models/0/cms",
+        "/models/1",
+        "/cvmfs/a.example.org/models",
+        "/cvmfs/b.example.org/models",
+        "s3://models/cms",
+    ]
+    volumes = {volume["name"]: volume for volume in pod["volumes"]}
+    mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in server["volumeMounts"]}
+    assert mounted["/models/0"]["persistentVolumeClaim"] == {"claimName": "models"}
+    assert mounted["/models/1"]["nfs"]["path"] == "/export/models"
+    assert mounted["/cvmfs"]["hostPath"]["path"] == "/cvmfs"
+
+    assert len(gke.pod("pool-t4x4")["nodeSelector"]) == 2
+    assert "limits" not in gke.pod("pool-cpu")["containers"][0]["resources"]
+
+
+def test_pods_get_the_time_to_drain_and_then_to_stop(gke):
+    def spare_seconds(pod):
+        sleep = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+        return pod["terminationGracePeriodSeconds"] - int(sleep[1])
+
+    assert tomllib.loads(gke.config)["limits"]["shutdown"] == "300s"
+    assert spare_seconds(gke.pod("gateway")) > 300
+    assert "--exit-timeout-secs=120" in gke.pod("pool-t4x4")["containers"][0]["args"]
+    assert spare_seconds(gke.pod("pool-t4x4")) > 120
+
+
+def test_keda_scales_each_pool_on_its_own_demand(gke):
+    pools = tomllib.loads(gke.config)["pools"]
+    for name, pool in pools.items():
+        spec = gke.all("ScaledObject")[f"pool-{name}"]["spec"]
+        (trigger,) = spec["triggers"]
+        labels = f'namespace="physics",job="{RELEASE}",pool="{name}"'
+        assert trigger["metadata"]["query"] == f"sum(tidegate_pool_gpus_demanded{{{labels}}})"
+        assert float(trigger["metadata"]["threshold"]) == pytest.approx(0.8 * pool["gpus"])
+        assert spec["scaleTargetRef"]["name"] == f"{RELEASE}-pool-{name}"
+        assert pool.get("scale_from_zero", False) == (spec["minReplicaCount"] == 0)
+        # An upgrade would otherwise undo KEDA's choice.
+        assert "replicas" not in gke.all("Deployment")[f"pool-{name}"]["spec"]
+    assert pools["t4x4"]["scale_from_zero"]
+
+    monitor, admin = gke.all("ServiceMonitor")["gateway"]["spec"], gke.all("Service")["admin"]
+    assert monitor["selector"]["matchLabels"].items() <= admin["metadata"]["labels"].items()
+    assert admin["metadata"]["labels"][monitor["jobLabel"]] == RELEASE
+
+
+def test_the_packaged_chart_installs_the_dashboards_and_alerts(tmp_path):
+    helm("package", CHART, "--destination", tmp_path)
+    manifests = Manifests(GKE, chart=next(tmp_path.glob("*.tgz")))
+    folder = ROOT / "dashboards"
+    installed = {
+        name: json.loads(text)
+        for entry in manifests.all("ConfigMap").values()
+        if entry["metadata"]["labels"].get("grafana_dashboard") == "1"
+        for name, text in entry["data"].items()
+    }
+    assert installed
+    assert installed == {
+        f"tidegate-{path.name}": json.loads(path.read_text()) for path in folder.glob("*.json")
+    }
+    rules = yaml.safe_load((folder / "alerts.yaml").read_text())
+    assert manifests.all("PrometheusRule")["alerts"]["spec"] == rules
+
+
+def test_the_alert_on_many_gpus_takes_its_threshold():
+    manifests = Manifests(GKE, {"monitoring": {"manyGpus": 40}})
+    groups = manifests.all("PrometheusRule")["alerts"]["spec"]["groups"]
+    changed = [x["alert"] for group in groups for x in group["rules"] if x["expr"].endswith("> 40")]
+    assert changed == ["TidegateTenantUsesManyGPUs"]
