@@ -1,0 +1,455 @@
+// The status page. Names come from strangers, so they only ever go in as text.
+
+/**
+ * The parts of `GET /v1/status`, which docs/admin.md describes.
+ * @typedef {{name: string, weight: number, guarantee: number, cap: ?number, opportunistic: boolean,
+ *   template: boolean, overridden: string[], gpus: number, running: number, waiting: number,
+ *   queue_delay_seconds: number, waiting_for: ?string}} Tenant
+ * @typedef {{name: string, servers: number, gpus: number, gpus_in_use: number,
+ *   gpus_demanded: number, scale_from_zero: boolean}} Pool
+ * @typedef {{name: string, version: string, rows_per_second: ?number, window_rows: number}} Lane
+ * @typedef {{name: string, pool: string, state: string, gpus: number, in_flight: number,
+ *   gpus_in_use: number, models: Lane[]}} Server
+ * @typedef {{name: string, version: string, servers: number, waiting: number}} Model
+ * @typedef {{version: string, gpus: number, replicas: number, warnings: string[], pools: Pool[],
+ *   backends: Server[], models: Model[], tenants: Tenant[]}} Status
+ * @typedef {{method: string, path: string, body?: object, done?: string}} Call
+ */
+
+const POLL_MS = 1000;
+const TIMEOUT_MS = 5000;
+const LIMITS = ["cap", "guarantee", "weight"];
+const READ = { method: "GET", path: "v1/status" };
+const REASONS = {
+  cap: "At its cap",
+  share: "Other tenants' turn",
+  spare_capacity: "No spare capacity",
+  full_windows: "All servers are busy",
+  faster_server: "Awaits a faster server",
+  preferred_pool: "Preferred pools are full",
+  no_server: "No server is available",
+  deadline: "No server is fast enough",
+  sequence_slot: "No room for a sequence",
+  previous_step: "Awaits its previous step",
+  retry: "Retrying a failed attempt",
+  quarantine: "Runs alone after a crash",
+};
+
+const $ = (selector, root = document) => root.querySelector(selector);
+const dialog = $("dialog");
+/** @type {?Status} */
+let latest = null;
+/** Kept in memory alone: a browser would attach a cookie to other sites' requests too. */
+let token = "";
+
+const format = (options) => new Intl.NumberFormat("en", options).format;
+const whole = format({ maximumFractionDigits: 0 });
+const fixed = format({ minimumFractionDigits: 2, maximumFractionDigits: 2 });
+const brief = format({ maximumSignificantDigits: 3 });
+const exact = format({ maximumSignificantDigits: 6 });
+const collate = new Intl.Collator("en", { numeric: true }).compare;
+const some = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+const seconds = (time) => (time < 1 ? `${whole(time * 1000)} ms` : `${brief(time)} s`);
+const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
+const fraction = (part, all) => (all > 0 ? Math.min(part / all, 1) : 0);
+const versioned = (model) => `${model.name} v${model.version}`;
+const reason = (tenant) => REASONS[tenant.waiting_for] ?? tenant.waiting_for ?? "–";
+
+/** Rewriting equal text would drop a selection, and make a live region speak again. */
+function write(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+/** @param {Element} root @param {Record<string, string>} texts By `data-slot`. */
+function fill(root, texts) {
+  for (const slot of root.querySelectorAll("[data-slot]")) write(slot, texts[slot.dataset.slot]);
+}
+
+/**
+ * A section whose rows are updated in place, so that they keep the focus.
+ * @template T
+ * @param {string} id
+ * @param {{page: number, key: (item: T) => string, order: (a: T, b: T) => number,
+ *   words?: (item: T) => string, draw: (row: HTMLElement, item: T) => void,
+ *   act?: (item: T) => void}} kind `words` are what the filter searches, besides the key.
+ * @returns {(items: T[], afresh: boolean) => void} Shows the items. `afresh` sorts them now.
+ */
+function list(id, { page, key, order, words = () => "", draw, act }) {
+  const section = $(`#${id}`);
+  const [body, more] = [$(".rows", section), $(".more", section)];
+  const blank = $("template", section).content.firstElementChild;
+  section.querySelectorAll("thead th").forEach((title, column) => {
+    blank.cells[column].className = title.className;
+    blank.cells[column].dataset.label = title.textContent;
+  });
+  /** @type {Map<string, HTMLElement>} In the order on screen. */
+  let rows = new Map();
+  /** @type {Map<string, T>} */
+  let known = new Map();
+  let limit = page;
+
+  function create(name) {
+    const row = document.importNode(blank, true);
+    $("button", row)?.addEventListener("click", () => known.has(name) && act(known.get(name)));
+    return row;
+  }
+
+  function show(items, afresh) {
+    known = new Map(items.map((item) => [key(item), item]));
+    const wanted = $("#filter").value.trim().toLowerCase();
+    const matches = (item) => `${key(item)} ${words(item)}`.toLowerCase().includes(wanted);
+    const found = items.filter(matches).sort(order).map(key);
+    // While someone aims at a row, none moves: newcomers go last, and leavers stay, greyed.
+    const held = !afresh && (dialog.open || body.matches(":hover, :has(:focus-visible)"));
+    const names = [...new Set([...(held ? rows.keys() : []), ...found])].slice(0, limit);
+    const before = rows;
+    rows = new Map(names.map((name) => [name, before.get(name) ?? create(name)]));
+    for (const [name, row] of before) if (!rows.has(name)) row.remove();
+    [...rows].forEach(([name, row], place) => {
+      row.classList.toggle("gone", !known.has(name));
+      if (known.has(name)) draw(row, known.get(name));
+      // A row that is moved loses the focus, so the others move around that one.
+      while (body.children[place] !== row) {
+        if (row.contains(document.activeElement)) body.append(body.children[place]);
+        else body.insertBefore(row, body.children[place] ?? null);
+      }
+    });
+    more.hidden = found.length <= limit;
+    const part = rows.size < items.length ? `${whole(rows.size)} of ${whole(items.length)}` : "";
+    const count = rows.size > 0 ? part : items.length > 0 ? "No match" : "None";
+    const note = held && act && rows.size > 1 ? "Order held" : "";
+    write($(".count", section), [note, count].filter(Boolean).join(" · "));
+  }
+
+  more.addEventListener("click", () => {
+    const first = rows.size;
+    limit += 4 * page;
+    show([...known.values()], true);
+    body.children[first]?.querySelector("button")?.focus();
+  });
+  return show;
+}
+
+/** @type {Map<string, number>} Use that follows only large changes, so near ties do not flicker. */
+let ranks = new Map();
+
+const showTenants = list("tenants", {
+  page: 20,
+  key: (tenant) => tenant.name,
+  words: reason,
+  order: (a, b) =>
+    ranks.get(b.name) - ranks.get(a.name) ||
+    (b.waiting > 0) - (a.waiting > 0) ||
+    collate(a.name, b.name),
+  act: editTenant,
+  /** @param {HTMLElement} row @param {Tenant} tenant */
+  draw(row, tenant) {
+    const limit = (key) =>
+      (tenant[key] === null ? "none" : exact(tenant[key])) +
+      (tenant.overridden.includes(key) ? "*" : "");
+    fill(row, {
+      name: tenant.name,
+      kind: ["template", "opportunistic"].filter((key) => tenant[key]).join(", "),
+      gpus: fixed(tenant.gpus),
+      ...Object.fromEntries(LIMITS.map((key) => [key, limit(key)])),
+      running: whole(tenant.running),
+      waiting: whole(tenant.waiting),
+      delay: tenant.waiting > 0 ? seconds(tenant.queue_delay_seconds) : "–",
+      why: tenant.cap === 0 && tenant.waiting_for === "cap" ? "Paused by its cap" : reason(tenant),
+      action: "Edit",
+    });
+    const full = tenant.cap ?? latest.gpus;
+    row.style.setProperty("--used", fraction(tenant.gpus, full));
+    row.style.setProperty("--mark", fraction(tenant.guarantee, full));
+    row.classList.toggle("caution", tenant.waiting_for === "cap");
+    $(".bar b", row).hidden = tenant.guarantee === 0;
+    $("button", row).setAttribute("aria-label", `Edit ${tenant.name}`);
+  },
+});
+
+const showPools = list("pools", {
+  page: 64,
+  key: (pool) => pool.name,
+  order: (a, b) => collate(a.name, b.name),
+  /** @param {HTMLElement} card @param {Pool} pool */
+  draw(card, pool) {
+    fill(card, {
+      name: pool.name,
+      kind: pool.scale_from_zero ? "scales from zero" : "",
+      use: `${fixed(pool.gpus_in_use)} of ${some(pool.gpus, "GPU")}`,
+      servers: some(pool.servers, "server"),
+      demand: `demand ${fixed(pool.gpus_demanded)}`,
+    });
+    card.style.setProperty("--used", fraction(pool.gpus_in_use, pool.gpus));
+  },
+});
+
+const isDrained = (server) => server.state === "draining" || server.state === "drained";
+
+const showServers = list("servers", {
+  page: 20,
+  key: (server) => server.name,
+  words: (server) => `${server.pool} ${server.state}`,
+  order: (a, b) =>
+    (a.state === "up") - (b.state === "up") || collate(a.pool, b.pool) || collate(a.name, b.name),
+  act: switchServer,
+  /** @param {HTMLElement} row @param {Server} server */
+  draw(row, server) {
+    const lanes = server.models.toSorted((a, b) => collate(versioned(a), versioned(b)));
+    const measured = lanes.filter((lane) => lane.rows_per_second !== null);
+    const speed = (lane) => `${lane.name} ${brief(lane.rows_per_second)}`;
+    const detail = (lane) =>
+      `${versioned(lane)}: ` +
+      (lane.rows_per_second === null ? "not measured" : `${brief(lane.rows_per_second)} rows/s`) +
+      `, window ${whole(lane.window_rows)}`;
+    const action = isDrained(server) ? "Resume" : "Drain";
+    fill(row, {
+      name: server.name,
+      gpus: `${fixed(server.gpus_in_use)} of ${whole(server.gpus)}`,
+      pool: server.pool,
+      state: server.state,
+      flight: whole(server.in_flight),
+      speeds: measured.map(speed).join(" · ") || "Not measured yet",
+      lanes: lanes.map(detail).join("\n") || "It has no models.",
+      action,
+    });
+    row.style.setProperty("--used", fraction(server.gpus_in_use, server.gpus));
+    $(".state", row).dataset.state = server.state;
+    $("button", row).setAttribute("aria-label", `${action} ${server.name}`);
+  },
+});
+
+const showModels = list("models", {
+  page: 24,
+  key: versioned,
+  order: (a, b) => (a.servers > 0) - (b.servers > 0) || collate(versioned(a), versioned(b)),
+  /** @param {HTMLElement} card @param {Model} model */
+  draw(card, model) {
+    fill(card, {
+      name: model.name,
+      version: `v${model.version}`,
+      servers: model.servers > 0 ? some(model.servers, "server") : "No server",
+      waiting: `${whole(model.waiting)} waiting`,
+    });
+    card.classList.toggle("caution", model.servers === 0);
+  },
+});
+
+/** @param {boolean} afresh Whether rows may move even under the pointer. */
+function render(afresh) {
+  const { tenants, backends, replicas, warnings } = latest;
+  const rank = ({ name, gpus }, old = ranks.get(name) ?? 0) =>
+    Math.abs(gpus - old) > 0.15 * old ? gpus : old;
+  ranks = new Map(tenants.map((tenant) => [tenant.name, rank(tenant)]));
+  const waiters = tenants.filter((tenant) => tenant.waiting > 0);
+  const delay = waiters.reduce((most, tenant) => Math.max(most, tenant.queue_delay_seconds), 0);
+  write($("#about"), `${latest.version} · ${some(replicas, "replica")}`);
+  fill($("#tiles"), {
+    used: fixed(sum(backends, (server) => server.gpus_in_use)),
+    gpus: `of ${whole(latest.gpus)}`,
+    up: whole(sum(backends, (server) => server.state === "up")),
+    servers: `of ${whole(backends.length)}`,
+    active: whole(sum(tenants, (tenant) => tenant.gpus + tenant.running + tenant.waiting > 0)),
+    capped: `${whole(sum(tenants, (tenant) => tenant.waiting_for === "cap"))} held by a cap`,
+    waiting: whole(sum(waiters, (tenant) => tenant.waiting)),
+    delay: waiters.length > 0 ? `for up to ${seconds(delay)}` : "no queue",
+  });
+  const box = $("#warnings");
+  while (box.children.length > warnings.length) box.lastChild.remove();
+  warnings.forEach((warning, place) => {
+    const line = box.children[place] ?? box.appendChild(document.createElement("p"));
+    line.className = "notice";
+    write(line, `Warning: ${warning}`);
+  });
+  showTenants(tenants, afresh);
+  showPools(latest.pools, afresh);
+  showServers(backends, afresh);
+  showModels(latest.models, afresh);
+}
+
+/**
+ * @param {Call} call @param {string} bearer
+ * @returns {Promise<{code: number, data?: any, error?: string}>} Code 0 means no whole answer.
+ */
+async function send({ method, path, body }, bearer) {
+  const headers = { "content-type": "application/json" };
+  if (bearer) headers.authorization = `Bearer ${bearer}`;
+  const signal = AbortSignal.timeout(TIMEOUT_MS);
+  try {
+    const options = { method, headers, signal, cache: "no-store", body: JSON.stringify(body) };
+    const reply = await fetch(path, options);
+    if (reply.ok) return { code: reply.status, data: await reply.json() };
+    // A proxy's error is not JSON.
+    const refusal = await reply.json().catch(() => null);
+    return { code: reply.status, error: refusal?.error ?? `HTTP ${reply.status}` };
+  } catch {
+    return { code: 0, error: signal.aborted ? "it did not answer in time" : "the request failed" };
+  }
+}
+
+let [timer, turn, heard] = [0, 0, ""];
+
+/** Reads the status now, and then once a second while the tab is in view. */
+async function poll() {
+  clearTimeout(timer);
+  const mine = ++turn;
+  const { code, data, error } = await send(READ, token);
+  // A later call has taken over, and this answer may be from before a change.
+  if (mine !== turn) return;
+  if (!document.hidden) timer = setTimeout(poll, POLL_MS);
+  const locked = code === 401;
+  if (locked && token) {
+    // Reading may need no token at all, so a withdrawn one must not stand in the way.
+    token = "";
+    announce("The gateway no longer accepts the token.");
+    return poll();
+  }
+  if (!error) [latest, heard] = [data, new Date().toLocaleTimeString()];
+  if (locked) latest = null;
+  const age = latest ? ` The figures below are from ${heard}.` : "";
+  const lost = `The gateway cannot be reached: ${error}.${age} This page keeps trying.`;
+  write($("#trouble"), locked ? "This gateway shows nothing without a token." : error ? lost : "");
+  write($("#link"), locked ? "Locked" : error ? "Unreachable" : "Live");
+  $("#link").dataset.state = locked ? "" : error ? "down" : "up";
+  $("#unlock").hidden = !locked;
+  $("#forget").hidden = !token;
+  $("main").hidden = $("#filter").hidden = !latest;
+  $("main").classList.toggle("stale", Boolean(error));
+  if (!error) render(false);
+}
+
+let fading = 0;
+
+function announce(text) {
+  write($("#done"), text);
+  clearTimeout(fading);
+  fading = setTimeout(write, 6000, $("#done"), "");
+}
+
+/** A disabled fieldset is left out of the form's checks. */
+function reveal(selector, shown) {
+  $(selector).hidden = $(selector).disabled = !shown;
+}
+
+/**
+ * Opens the dialog. Polling never touches it, so what is typed there stays.
+ * @param {{title: string, text: string, verb: string, call: () => ?Call, revert?: ?Call,
+ *   fields?: string}} question `call` gives null if there is nothing to do.
+ */
+function ask({ title, text, verb, call, revert, fields }) {
+  const [form, field] = [$("form"), $("#token")];
+  const texts = { "#title": title, "#explanation": text, "#confirm": verb, "#refusal": "" };
+  for (const [selector, words] of Object.entries(texts)) write($(selector), words);
+  for (const group of ["#limits", "#access"]) reveal(group, group === fields);
+  $("#revert").hidden = !revert;
+  form.ariaBusy = "false";
+  let pressed = $("#confirm");
+  // Enter after the token repeats what was refused, which need not be the form's default.
+  field.onkeydown = (event) => {
+    if (event.key !== "Enter") return;
+    event.preventDefault();
+    form.requestSubmit(pressed);
+  };
+  form.onsubmit = async function submit(event) {
+    event.preventDefault();
+    if (form.ariaBusy === "true") return;
+    pressed = event.submitter;
+    const request = pressed === $("#revert") ? revert : call();
+    if (!request) return dialog.close();
+    const bearer = field.value.trim() || token;
+    write($("#refusal"), "");
+    form.ariaBusy = "true";
+    // A header cannot carry other characters, so such a token is wrong without asking.
+    const { code, error } = /^[ -~]*$/.test(bearer) ? await send(request, bearer) : { code: 401 };
+    const denied = code === 401 || (code === 403 && bearer !== "");
+    if (code !== 0 && !denied) token = bearer;
+    const outcome = denied ? denial(bearer) : error ? failure(code, error) : request.done;
+    poll();
+    // The dialog may have been closed meanwhile, and even opened for something else.
+    if (!dialog.open || form.onsubmit !== submit) return announce(outcome);
+    form.ariaBusy = "false";
+    if (!denied && !error) {
+      dialog.close();
+      return announce(outcome);
+    }
+    write($("#refusal"), outcome);
+    if (denied) {
+      reveal("#access", true);
+      field.focus();
+      field.select();
+    }
+  };
+  dialog.showModal();
+}
+
+const denial = (bearer) =>
+  bearer
+    ? "That is not this gateway's admin token. Nothing was changed."
+    : "A change needs the admin token.";
+const failure = (code, error) =>
+  code === 0
+    ? `The gateway cannot be reached: ${error}. Check later whether this took effect.`
+    : `The gateway refused: ${error}`;
+
+/** @param {Tenant} tenant */
+function editTenant(tenant) {
+  const { name, overridden } = tenant;
+  const path = `v1/tenants/${encodeURIComponent(name)}`;
+  for (const key of LIMITS) $(`#${key}`).value = tenant[key] ?? "";
+  const reach = tenant.template ? "to each tenant of this template" : "at once";
+  const reset = { method: "DELETE", path, done: `Reset the limits of ${name}.` };
+  ask({
+    title: `Limits of ${name}`,
+    text: `Changes apply ${reach}, and override the configuration file until they are reset.`,
+    verb: "Save",
+    fields: "#limits",
+    revert: overridden.length > 0 ? reset : null,
+    call() {
+      // Only what was edited, so that the other keys go on following the file.
+      const typed = (key) => ($(`#${key}`).value === "" ? null : $(`#${key}`).valueAsNumber);
+      const edited = LIMITS.filter((key) => typed(key) !== tenant[key]);
+      const body = Object.fromEntries(edited.map((key) => [key, typed(key)]));
+      const values = edited.map((key) => `${key} ${body[key] ?? "none"}`).join(", ");
+      return values ? { method: "PATCH", path, body, done: `Saved ${name}: ${values}.` } : null;
+    },
+  });
+  $("#cap").select();
+}
+
+/** @param {Server} server */
+function switchServer(server) {
+  const [verb, done] = isDrained(server) ? ["Resume", "Resumed"] : ["Drain", "Draining"];
+  const others = latest.backends.filter((other) => other !== server && other.state === "up");
+  const served = new Set(others.flatMap((other) => other.models.map(versioned)));
+  const stranded = server.models.map(versioned).filter((model) => !served.has(model));
+  const caution = `No other server has ${stranded.join(", ")}, so requests for that will wait.`;
+  const drain = "It finishes its work and gets no more. Once it is drained, it is safe to stop.";
+  const path = `v1/backends/${encodeURIComponent(server.name)}/${verb.toLowerCase()}`;
+  ask({
+    title: `${verb} ${server.name}?`,
+    text: isDrained(server) ? "It gets work again." : `${drain} ${stranded[0] ? caution : ""}`,
+    verb,
+    call: () => ({ method: "POST", path, done: `${done} ${server.name}.` }),
+  });
+}
+
+$("#unlock").addEventListener("click", () =>
+  ask({
+    title: "Enter a token",
+    text: "The admin token allows everything. The read token shows the status alone.",
+    verb: "Continue",
+    fields: "#access",
+    call: () => ({ ...READ, done: "The token was accepted." }),
+  }),
+);
+$("#forget").addEventListener("click", () => {
+  token = "";
+  announce("The token is forgotten.");
+  $("#filter").focus();
+  poll();
+});
+$("#cancel").addEventListener("click", () => dialog.close());
+dialog.addEventListener("close", () => ($("#token").value = ""));
+$("#filter").addEventListener("input", () => render(true));
+document.addEventListener("visibilitychange", () => document.hidden || poll());
+poll();

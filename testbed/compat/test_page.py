@@ -1,0 +1,310 @@
+"""The status page in a real browser: what it shows, what it changes, and who may not use it."""
+
+import re
+import threading
+from contextlib import ExitStack
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from playwright.sync_api import expect
+
+from harness import models
+from harness.address import HOST
+from harness.admin import ADMIN_TOKEN, WITH_ADMIN_TOKEN, Admin
+from harness.browser import Tab, chromium
+from harness.emulator import Emulator
+from harness.gateway import one_pool
+from harness.loadgen import Loadgen
+from harness.waiting import PATIENCE, wait_until
+from tenancy import SCAN, operated, templated, with_tokens
+
+# It has no slash, so that it can name a model's folder.
+HOSTILE = "<img src=x onerror=document.title='hit'><script>&amp;"
+READ_TOKEN = "read-0d4b7a91c3e85f26a7d1b9c04e3f8a52"
+# Chromium logs every refusal and failed connection, also those that a page expects.
+UNAUTHORIZED = "status of 401"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=1000 * PATIENCE)
+    with chromium() as browser:
+        yield browser
+    expect.set_options(timeout=None)
+
+
+@pytest.fixture(scope="module")
+def servers(browser, module_lab):
+    return [
+        module_lab.enter_context(Emulator(module_lab.path("emulator"), "cpu", models=["echo"]))
+        for _ in range(2)
+    ]
+
+
+@pytest.fixture
+def visit(browser, lab):
+    """Opens a gateway's page. It may log only `expected` errors, and ask only that gateway."""
+    with ExitStack() as stack:
+        visits = []
+
+        def open_page(gateway, expected=None, width=1280, scheme="light", status=None):
+            origin = f"http://{gateway.admin_address}/"
+            size = {"width": width, "height": 900}
+            context = stack.enter_context(browser.new_context(viewport=size, color_scheme=scheme))
+            context.set_default_timeout(1000 * PATIENCE)
+            tab = Tab(context.new_page())
+
+            def log(message):
+                is_expected = expected and re.search(expected, message.text)
+                if message.type in ("error", "warning") and not is_expected:
+                    tab.errors.append(message.text)
+
+            tab.page.on("console", log)
+            tab.page.on("pageerror", lambda error: tab.errors.append(error.stack))
+            tab.page.on("request", lambda request: tab.requests.append(request.url))
+            if status is not None:
+                tab.page.route("**/v1/status", lambda route: route.fulfill(json=status))
+            tab.page.goto(origin)
+            expect(tab.page.locator("#link")).not_to_have_text("Connecting")
+            visits.append((tab, origin))
+            return tab
+
+        yield open_page
+        for tab, origin in visits:
+            assert tab.errors == []
+            assert [url for url in tab.requests if not url.startswith(origin)] == []
+            assert not re.search("NaN|undefined|null", tab.page.locator("main").text_content())
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def press(page, name):
+    """Reaches a button with the Tab key, and presses it."""
+    target = button(page, name)
+    expect(target).to_be_visible()
+    for _ in range(30):
+        if target.evaluate("button => button === document.activeElement"):
+            return page.keyboard.press("Enter")
+        page.keyboard.press("Tab")
+    raise AssertionError(f"the Tab key does not reach {name}")
+
+
+def enter(page, label, text):
+    """Types over the field that the page has put the focus in."""
+    expect(page.get_by_label(label, exact=True)).to_be_focused()
+    page.keyboard.type(text)
+    page.keyboard.press("Enter")
+
+
+def cell(page, name, column):
+    row = page.get_by_role("row").filter(has=page.get_by_text(name, exact=True))
+    return row.locator(f'[data-label="{column}"]')
+
+
+def await_poll(page):
+    """Waits until the page has drawn a status that was read after this call."""
+    for _ in range(2):
+        page.wait_for_event("request")
+
+
+def test_a_cap_is_changed_by_keyboard_and_use_follows(lab, servers, visit):
+    gateway, admin = operated(lab, *servers, tenants=with_tokens(scan={"cap": 0.25}, other={}))
+    # A request takes 33 ms, so that little traffic keeps both servers busy.
+    load = ["-m", "echo", "-b", 32, "--shape=INPUT:8", "--concurrency-range=16", "--duration=200s"]
+    target = ["-i", "grpc", "-u", gateway.address.grpc, "-H", f"authorization:Bearer {SCAN.token}"]
+    lab.enter_context(Loadgen(lab.path("loadgen"), ["run", *target, *load]))
+    tab = visit(gateway, UNAUTHORIZED)
+    page = tab.page
+
+    def await_use(least, most):
+        use = cell(page, "scan", "GPUs in use")
+        wait_until(lambda: least < float(use.text_content()) < most, f"{least} to {most} GPUs")
+
+    await_use(0.1, 0.4)
+    expect(cell(page, "scan", "Why it waits")).to_have_text("At its cap")
+    assert [row["Tenant"].strip() for row in tab.table("#tenants")] == ["scan", "other"]
+
+    press(page, "Edit scan")
+    page.keyboard.type("0.")
+    await_poll(page)
+    enter(page, "Cap", "8")
+    enter(page, "Admin token", ADMIN_TOKEN)
+    expect(page.get_by_role("status")).to_have_text("Saved scan: cap 0.8.")
+    expect(cell(page, "scan", "Cap")).to_have_text("0.8*")
+    assert admin.tenants()["scan"]["overridden"] == ["cap"]
+    await_use(0.6, 1)
+
+    expect(button(page, "Edit scan")).to_be_focused()
+    for key in ("Enter", "Backspace", "Enter"):
+        page.keyboard.press(key)
+    expect(cell(page, "scan", "Cap")).to_have_text("none*")
+    await_use(1.2, 3)
+    expect(page.locator("#servers summary").first).to_have_text(re.compile(r"^echo [\d,]+$"))
+    expect(page.locator("#pools li")).to_contain_text(re.compile(r"[12]\.\d\d of 2 GPUs"))
+
+    press(page, "Edit scan")
+    press(page, "Reset to the file")
+    expect(cell(page, "scan", "Cap")).to_have_text("0.25")
+    await_use(0.1, 0.4)
+    assert page.context.storage_state() == {"cookies": [], "origins": []}
+    assert not any(ADMIN_TOKEN in url for url in tab.requests)
+
+
+def test_a_server_is_drained_and_resumed_but_not_with_a_wrong_token(lab, servers, visit):
+    gateway, admin = operated(lab, *servers, tenants=with_tokens(scan={"guarantee": 2}))
+    page, name = visit(gateway, UNAUTHORIZED).page, servers[1].address.grpc
+    expect(cell(page, name, "State")).to_have_text("up")
+    press(page, f"Drain {name}")
+    press(page, "Drain")
+    for wrong in ("not-the-token", "\N{SNOWMAN}"):
+        enter(page, "Admin token", wrong)
+        expect(page.locator("#refusal")).to_contain_text("not this gateway's admin token")
+    assert admin.backend_states()[name] == "up"
+
+    enter(page, "Admin token", ADMIN_TOKEN)
+    expect(cell(page, name, "State")).to_have_text("drained")
+    assert admin.backend_states()[name] == "drained"
+    expect(page.locator("#warnings")).to_contain_text("guarantees add up to 2")
+
+    press(page, f"Drain {servers[0].address.grpc}")
+    expect(page.get_by_role("dialog")).to_contain_text("No other server has echo v1")
+    page.keyboard.press("Escape")
+    press(page, f"Resume {name}")
+    press(page, "Resume")
+    expect(cell(page, name, "State")).to_have_text("up")
+    expect(page.locator("#warnings")).to_be_empty()
+
+
+def test_a_public_port_asks_for_a_token_before_it_shows_anything(lab, servers, visit):
+    config = {**one_pool(servers[0].address), "admin": {"listen": "0.0.0.0:0"}}
+    gateway = lab.gateway(config, env={**WITH_ADMIN_TOKEN, "TIDEGATE_READ_TOKEN": READ_TOKEN})
+    Admin(gateway).change("anonymous", weight=3)
+    page = visit(gateway, "status of 40[13]").page
+    expect(page.locator("main")).to_be_hidden()
+    press(page, "Enter token")
+    enter(page, "Admin token", READ_TOKEN)
+    expect(cell(page, "anonymous", "Weight")).to_have_text("3*")
+
+    press(page, "Edit anonymous")
+    press(page, "Reset to the file")
+    enter(page, "Admin token", ADMIN_TOKEN)
+    expect(cell(page, "anonymous", "Weight")).to_have_text("1")
+    press(page, "Forget token")
+    expect(page.locator("main")).to_be_hidden()
+
+
+def test_it_says_when_changes_are_off_and_when_the_gateway_is_away(lab, servers, visit):
+    gateway = lab.gateway(one_pool(servers[0].address))
+    page = visit(gateway, "status of 403|net::ERR_INTERNET_DISCONNECTED").page
+    press(page, "Edit anonymous")
+    enter(page, "Cap", "1")
+    expect(page.locator("#refusal")).to_contain_text("started without TIDEGATE_ADMIN_TOKEN")
+    page.context.set_offline(True)
+    expect(page.locator("#trouble")).to_contain_text("cannot be reached")
+    page.context.set_offline(False)
+    expect(page.locator("#trouble")).to_be_empty()
+
+
+def test_hostile_names_stay_text(lab, visit):
+    # An ensemble, because the Python backend hands the names of its own models to a shell.
+    gateway, admin, _ = templated(lab, lab.triton(models.affine(), models.ensemble(HOSTILE)))
+    name = f'users:"/../?#%2F{HOSTILE}'
+    admin.change(name, cap=1)
+    page = visit(gateway, UNAUTHORIZED).page
+    for place in ("#tenants", "#models", "#servers details"):
+        expect(page.locator(place)).to_contain_text(HOSTILE)
+    press(page, f"Edit {name}")
+    expect(page.locator("#title")).to_have_text(f"Limits of {name}")
+    enter(page, "Cap", "2")
+    enter(page, "Admin token", ADMIN_TOKEN)
+    expect(page.get_by_role("status")).to_contain_text(name)
+    assert {key: entry["cap"] for key, entry in admin.tenants().items()} == {"users": None, name: 2}
+    assert page.title() == "Tidegate status"
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)
+
+
+def test_a_page_of_another_origin_can_neither_read_nor_change_nor_frame_it(lab, servers, visit):
+    gateway, admin = operated(lab, *servers)
+    page = visit(gateway, UNAUTHORIZED).page
+    press(page, "Edit anonymous")
+    enter(page, "Cap", "1")
+    enter(page, "Admin token", ADMIN_TOKEN)
+    expect(cell(page, "anonymous", "Cap")).to_have_text("1*")
+
+    # Another port of the same host would get the operator's cookies, if there were any.
+    (folder := lab.path("neighbour")).mkdir()
+    handler = partial(SimpleHTTPRequestHandler, directory=folder)
+    neighbour = lab.enter_context(ThreadingHTTPServer((HOST, 0), handler))
+    threading.Thread(target=neighbour.serve_forever, args=(0.02,), daemon=True).start()
+    lab.callback(neighbour.shutdown)
+    other = page.context.new_page()
+    other.goto(f"http://{HOST}:{neighbour.server_port}/")
+
+    def call(path, **options):
+        script = """([url, options]) => fetch(url, { credentials: "include", ...options })
+            .then(reply => reply.text(), () => "blocked")"""
+        return other.evaluate(script, [page.url + path, options])
+
+    drain = f"v1/backends/{servers[0].address.grpc}/drain"
+    for path in ("v1/status", "v1/tenants", "v1/usage.csv", "metrics"):
+        assert call(path) == call(path, credentials="omit") == "blocked"
+    assert call("v1/tenants/anonymous", method="PATCH", body='{"cap": 0}') == "blocked"
+    assert call("v1/tenants/anonymous", method="DELETE") == "blocked"
+    # Like a form's, this request is sent without asking first.
+    assert call(drain, method="POST", mode="no-cors") in ("", "blocked")
+    assert set(admin.backend_states().values()) == {"up"}
+    assert admin.tenants()["anonymous"]["cap"] == 1
+
+    with other.expect_console_message(lambda message: "frame-ancestors" in message.text):
+        frame = (
+            "src => document.body.append(Object.assign(document.createElement('iframe'), {src}))"
+        )
+        other.evaluate(frame, page.url)
+
+
+def crowded(status):
+    """The status with 1,000 tenants and 200 servers, whose names are long."""
+    (tenant,), (server,) = status["tenants"], status["backends"]
+    tenants = [{**tenant, "name": f"user-{n}-{'long' * 10}", "gpus": n / 100} for n in range(1000)]
+    backends = [{**server, "name": f"{'long' * 10}-{n}.example.org:8001"} for n in range(200)]
+    return {**status, "tenants": tenants, "backends": backends}
+
+
+def test_a_crowd_is_filtered_and_keeps_still_under_the_pointer(lab, servers, visit):
+    gateway, admin = operated(lab, servers[0])
+    status = crowded(admin.status())
+    page = visit(gateway, status=status).page
+    names = page.locator("#tenants tbody th")
+    expect(page.locator("#tenants .count")).to_have_text("20 of 1,000")
+    expect(names.first).to_contain_text("user-999-")
+
+    names.first.hover()
+    before = names.all_text_contents()
+    status["tenants"][7]["gpus"], status["tenants"][999]["gpus"] = 50, 1
+    expect(cell(page, status["tenants"][999]["name"], "GPUs in use")).to_have_text("1.00")
+    assert names.all_text_contents() == before
+    page.locator("h1").hover()
+    expect(names.first).to_contain_text("user-7-")
+
+    press(page, "Show more tenants")
+    expect(names).to_have_count(100)
+    page.get_by_role("searchbox").fill("-123")
+    expect(names).to_have_text([re.compile("^user-123-")])
+    expect(page.locator("#servers tbody th")).to_have_text([re.compile(r"-123\.")])
+    expect(page.locator("#models .count")).to_have_text("No match")
+
+
+@pytest.mark.parametrize(("scheme", "width"), [("light", 320), ("dark", 1280)])
+def test_it_fits_in_both_colour_schemes(lab, servers, visit, scheme, width):
+    gateway, admin = operated(lab, servers[0])
+    page = visit(gateway, width=width, scheme=scheme, status=crowded(admin.status())).page
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+    def is_dark(key):
+        colour = page.evaluate(f"getComputedStyle(document.body).{key}")
+        return int(re.findall(r"\d+", colour)[0]) < 128
+
+    assert (is_dark("backgroundColor"), is_dark("color")) == (scheme == "dark", scheme == "light")
