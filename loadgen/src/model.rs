@@ -1,6 +1,6 @@
 //! What a server says about a model, as far as making requests needs it.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use anyhow::ensure;
 use tidegate_protos::{
@@ -23,8 +23,8 @@ pub struct Model {
     pub is_decoupled: bool,
     pub has_cache: bool,
     pub is_emulated: bool,
-    /// For an ensemble, the names and versions of the models that do its work.
-    pub components: Vec<(String, String)>,
+    /// For an ensemble, the names and versions of the models that do its work, and how often each.
+    pub components: BTreeMap<(String, String), u32>,
 }
 
 #[derive(Clone, Debug)]

@@ -59,12 +59,14 @@ impl Sweep {
             end
         };
         let level = match (self.method, bounds(history)) {
+            // One job alone is what the others are held to.
+            (_, (None, None)) if matches!(self.goal, Some(Goal::EventRate)) => 1.0,
             (_, (None, None)) => start,
             (Method::Steps, (_, None)) => Some(start + history.len() as f64 * step)
                 .filter(|&level| level - step * 1e-9 <= end)?,
             (Method::Bisect, (_, None)) => end,
             (Method::Bisect, (Some(low), Some(high))) if high - low > step => low.midpoint(high),
-            (Method::Search, (Some(low), None)) => (2.0 * low).min(end),
+            (Method::Search, (Some(low), None)) => (2.0 * low).max(start).min(end),
             (Method::Search, (None, Some(high))) if history.len() <= MAX_HALVINGS => high / 2.0,
             (Method::Search, (Some(low), Some(high))) if high > PRECISION * low => {
                 low.midpoint(high)

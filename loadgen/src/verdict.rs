@@ -6,7 +6,7 @@ use tidegate_protos::text::{printable, table};
 
 use crate::{
     plan::values::Span,
-    result::{Results, summary::Summary},
+    result::{Level, Results, summary::Summary},
 };
 
 /// `[NAME:]FIGURE<VALUE` or `>`, which every level must meet.
@@ -114,7 +114,26 @@ pub struct Tolerances {
 /// Returns the table, and whether every workload of every level of `old` is as good in `new`.
 pub fn compare(old: &Results, new: &Results, tolerances: Tolerances) -> (String, bool) {
     let (mut rows, mut passes) = (Vec::new(), true);
-    for level in &old.levels {
+    let searches = old.search.as_ref().zip(new.search.as_ref());
+    if let Some((before, after)) = searches {
+        let [old, new] = [before, after].map(|found| found.passed.map_or(0.0, |load| load.value()));
+        passes = new >= old * (1.0 - tolerances.throughput / 100.0);
+        let verdict = if passes { "" } else { "WORSE" }.into();
+        rows.push([
+            "search".into(),
+            String::new(),
+            "highest load".into(),
+            old.to_string(),
+            new.to_string(),
+            String::new(),
+            verdict,
+        ]);
+    }
+    // Two searches need not try the same loads.
+    let is_compared = |level: &&Level| {
+        searches.is_none() || new.levels.iter().any(|other| other.load == level.load)
+    };
+    for level in old.levels.iter().filter(is_compared) {
         let mut others = new
             .levels
             .iter()

@@ -29,6 +29,19 @@ pub fn preset(name: &str) -> anyhow::Result<&'static str> {
 }
 
 impl CredentialFlags {
+    fn names_a_file(&self, protocol: Protocol) -> bool {
+        match protocol {
+            Protocol::Grpc => {
+                self.ssl_grpc_root_certifications_file.is_some()
+                    || self.ssl_grpc_certificate_chain_file.is_some()
+            }
+            Protocol::Http => {
+                self.ssl_https_ca_certificates_file.is_some()
+                    || self.ssl_https_client_certificate_file.is_some()
+            }
+        }
+    }
+
     pub fn connector(&self, protocol: Protocol) -> anyhow::Result<Option<Connector>> {
         let (files, accepts) = match protocol {
             Protocol::Grpc => (
@@ -86,6 +99,8 @@ impl PlanFlags {
             if target.connector.is_none() {
                 target.connector = credentials.connector(target.protocol)?;
             }
+            // Certificates without TLS are a slip, and would send any token in the clear.
+            target.tls |= credentials.names_a_file(target.protocol);
             let has_files = has_agents && target.connector.is_some();
             ensure!(
                 !has_files,
@@ -123,8 +138,11 @@ impl PlanFlags {
                 interval: Span::from_millis(measure.metrics_interval),
             }),
         };
-        plan.check()?;
-        plan.check_level(range.start)?;
+        let checked = plan.check().and_then(|()| plan.check_level(range.start));
+        match &self.scenario {
+            Some(path) => checked.with_context(|| path.display().to_string())?,
+            None => checked?,
+        }
         Ok((plan, self.sweep(range, is_whole)?))
     }
 
@@ -144,7 +162,7 @@ impl PlanFlags {
             .filter(|workload| !workload.stages.repeat)
             .map(|workload| workload.stages.seconds());
         let staged_ms = Some((1e3 * staged.fold(0.0, f64::max)) as u32).filter(|&ms| ms > 0);
-        let usual = (has_agents || self.model.is_none())
+        let usual = (has_agents || self.model.is_none() || measure.metrics_listen.is_some())
             .then(|| Span::from_millis(staged_ms.unwrap_or(USUAL_DURATION_MS)));
         let is_counted = measure.measurement_mode == "count_windows";
         Ok(match (measure.request_count, measure.duration.or(scenario.duration).or(usual)) {

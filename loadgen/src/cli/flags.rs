@@ -88,7 +88,7 @@ pub struct CredentialFlags {
     /// A header for every call
     #[arg(short = 'H', long = "header", value_name = "NAME:VALUE")]
     pub headers: Vec<Header>,
-    #[arg(long)]
+    #[arg(long, value_name = "true", num_args = 0..=1, default_value_t = false, default_missing_value = "true", action = ArgAction::Set, hide_possible_values = true, hide_default_value = true)]
     pub ssl_grpc_use_ssl: bool,
     /// CAs, in a file or folder [default: the system's]
     #[arg(long, value_name = "FILE")]
@@ -239,6 +239,9 @@ pub struct MeasureFlags {
     /// The latency for stability, -l and the report [default: the mean, or 99 in a search]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub percentile: Option<f64>,
+    /// Serve this run's own metrics for Prometheus
+    #[arg(long, value_name = "ADDRESS")]
+    pub metrics_listen: Option<std::net::SocketAddr>,
     /// Sample the GPUs' metrics
     #[arg(long)]
     pub collect_metrics: bool,

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     engine::{Session, Site, WRONG_OUTPUT},
-    output::{export::Export, text},
+    output::{export::Export, live::Live, text},
     plan::{
         Plan, Protocol,
         values::{Address, Span},
@@ -155,7 +155,13 @@ impl MeasureCommand {
     ) -> anyhow::Result<(Plan, Sweep, Results)> {
         let (plan, sweep) = self.plan.build(has_agents)?;
         let inputs: Vec<PathBuf> = self.plan.data.input_data.iter().map(Into::into).collect();
-        self.outputs.check(inputs.iter().chain(export).chain(&self.plan.scenario))?;
+        self.outputs.check(
+            inputs
+                .iter()
+                .chain(export)
+                .chain(&self.plan.scenario)
+                .chain(&self.plan.load.request_intervals),
+        )?;
         let results = Results::new(plan.settings());
         if self.plan.legacy.verbose > 0 {
             text::print(&format!("{:#}\n", results.settings));
@@ -171,20 +177,29 @@ impl MeasureCommand {
         stop: &CancellationToken,
         mut measure: impl AsyncFnMut(f64, &dyn Fn(&[Vec<Part>])) -> anyhow::Result<Option<Vec<Part>>>,
     ) -> anyhow::Result<()> {
-        let mut history = Vec::new();
+        let (mut history, live) = (Vec::new(), Arc::new(Live::default()));
+        let serving = match self.plan.measure.metrics_listen {
+            Some(address) => Some(live.clone().serve(address).await?),
+            None => None,
+        };
         while let Some(amount) = sweep.next(&history) {
             let load = plan.label(amount);
             let bar =
                 if self.no_progress { ProgressBar::hidden() } else { ProgressBar::new_spinner() };
             bar.set_message(format!("{load}: starting"));
-            let measured =
-                measure(amount, &|sites| bar.set_message(format!("{load}: {}", progress(sites))))
-                    .await;
+            let show = |sites: &[Vec<Part>]| {
+                bar.set_message(format!("{load}: {}", progress(sites)));
+                if serving.is_some() {
+                    live.update(load, sites.iter().flatten(), false);
+                }
+            };
+            let measured = measure(amount, &show).await;
             bar.finish_and_clear();
             let Some(parts) = measured?.filter(|parts| parts.iter().any(|part| part.seconds > 0.0))
             else {
                 break;
             };
+            live.update(load, parts.iter(), true);
             let level = Level { load, parts };
             text::print(&text::level(&level, self.plan.percentile()));
             history.push((amount, sweep.goal.is_none_or(|goal| goal.is_met(&level.summary()))));
@@ -229,6 +244,10 @@ impl MeasureCommand {
             Ok(Exit::Missed)
         } else if tallies().all(|tally| tally.histogram_us.count() == 0) {
             bail!("no request succeeded")
+        } else if self.plan.load.search.is_some()
+            && results.search.as_ref().is_none_or(|found| found.passed.is_none())
+        {
+            Ok(Exit::Missed)
         } else {
             Ok(exit)
         }
@@ -249,8 +268,16 @@ impl Run {
     pub async fn run(&self, stop: &CancellationToken) -> anyhow::Result<Exit> {
         let (plan, sweep, mut results) =
             self.measure.begin(false, self.sender.profile_export_file.as_ref())?;
-        let (site, export) =
-            (Site { name: self.sender.site.clone(), index: 0, count: 1 }, self.sender.export()?);
+        let (name, export) = (self.sender.site.clone(), self.sender.export()?);
+        // Batch jobs do not know of each other, so each takes a part of the sequence ids by chance.
+        let is_batch_job =
+            name != "local" && plan.workloads[0].sequences.ids == (1, i32::MAX as u64);
+        let count = if is_batch_job { 16_384 } else { 1 };
+        let site = Site {
+            index: xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), plan.seed) as u16 % count,
+            name,
+            count,
+        };
         let has_work = plan.workloads.iter().any(|workload| workload.runs_at(&site.name));
         ensure!(has_work, "no workload is for the site '{}'; name one with --site", site.name);
         results.add_machine(&site.name, Machine::here());

@@ -86,6 +86,14 @@ fn parse_percent(text: &str) -> Result<f64, String> {
 }
 
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let mut arguments: Vec<_> = arguments.into_iter().collect();
+    // Put in perf_analyzer's place as it is, it runs.
+    let first = arguments.get(1).map(|first| first.to_string_lossy());
+    if first.is_some_and(|first| {
+        first.starts_with('-') && !["-h", "--help", "-V", "--version"].contains(&&*first)
+    }) {
+        arguments.insert(1, "run".into());
+    }
     let command = Command::try_parse_from(arguments).unwrap_or_else(|error| {
         if let (ErrorKind::UnknownArgument, Some(flag)) =
             (error.kind(), error.get(ContextKind::InvalidArg))

@@ -65,7 +65,7 @@ impl OutputFlags {
 
     /// Writes every file that it can.
     pub fn deliver(&self, results: &Results, percentile: Option<f64>) -> anyhow::Result<Exit> {
-        let has_gpus = !results.settings["gpu_metrics"].is_null();
+        let has_gpus = self.verbose_csv && !results.settings["gpu_metrics"].is_null();
         let layout = perf_csv::Layout { percentile, is_verbose: self.verbose_csv, has_gpus };
         let written = [
             self.json.as_deref().map(|path| write_json(results, path)),

@@ -145,7 +145,7 @@ impl Client {
         let server = in_time(self.ask(method!("ServerMetadata"), &(), "/v2")).await;
         let server = server.map_err(|status| match status.code {
             Code::UNAVAILABLE => anyhow!(
-                "{status}; check the address, TLS, and that the protocol matches the port (gRPC is usually 8001, HTTP 8000)"
+                "{status}; check the address, TLS (the server may want a client certificate), and that the protocol matches the port (gRPC is usually 8001, HTTP 8000)"
             ),
             _ => anyhow!(status),
         })?;
@@ -161,14 +161,14 @@ impl Client {
         let config = in_time(self.config(name, version)).await?;
         let mut model = Model::new(name, &metadata, config.as_ref());
         let mut unread = config.map(|config| model.absorb(&config)).unwrap_or_default();
-        let mut seen = BTreeSet::new();
-        while let Some(component) = unread.pop().filter(|_| seen.len() < MAX_COMPONENTS) {
+        for _ in 0..MAX_COMPONENTS {
+            let Some(component) = unread.pop() else { break };
             // A tenant may be confined to the ensemble itself.
-            if seen.insert(component.clone())
-                && let Ok(Some(config)) = in_time(self.config(&component.0, &component.1)).await
-            {
+            if let Ok(Some(config)) = in_time(self.config(&component.0, &component.1)).await {
                 match model.absorb(&config) {
-                    inner if inner.is_empty() => model.components.push(component),
+                    inner if inner.is_empty() => {
+                        *model.components.entry(component).or_default() += 1
+                    }
                     inner => unread.extend(inner),
                 }
             }

@@ -1,4 +1,7 @@
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use http::{HeaderMap, HeaderValue};
 use prost::{Message, encoding::encode_varint};
@@ -16,6 +19,9 @@ use crate::data::{Outputs, element::Element};
 
 /// The key of `raw_input_contents`.
 const RAW_INPUT_KEY: u8 = 7 << 3 | 2;
+
+/// Triton breaks the connection when a deadline passes inside it, so our own timer must come first.
+const CANCEL_FIRST: Duration = Duration::from_millis(50);
 
 pub struct Client {
     endpoint: Arc<Endpoint>,
@@ -95,7 +101,7 @@ impl Client {
         }
         let mut headers = self.infer_headers();
         if let Some(timeout) = endpoint.target.timeout {
-            headers.insert("grpc-timeout", format_timeout(*timeout));
+            headers.insert("grpc-timeout", format_timeout(*timeout + CANCEL_FIRST));
         }
         let (sent, request_bytes) = (Instant::now(), framed.len());
         let channel = self.channel(lane).await?;

@@ -77,8 +77,11 @@ impl Client {
 
     async fn send(&self, request: http::Request<Full<Rope>>) -> Result<Response<Rope>, Failure> {
         let mut sender = self.sender().await?;
-        let (head, body) =
-            sender.send_request(request).await.map_err(Failure::connection)?.into_parts();
+        let (head, body) = sender
+            .send_request(request)
+            .await
+            .map_err(|error| Failure::broken(&error))?
+            .into_parts();
         let (mut body, mut received) = (Limited::new(body, LARGEST_REPLY), Rope::default());
         while let Some(frame) = body.frame().await {
             received.push(frame.map_err(Failure::connection)?.into_data().unwrap_or_default());

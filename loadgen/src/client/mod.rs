@@ -178,6 +178,14 @@ impl Failure {
         Failure::new("connection", error)
     }
 
+    /// With its causes, since hyper's own text says only "connection error".
+    fn broken(error: &dyn std::error::Error) -> Failure {
+        let causes: Vec<_> = std::iter::successors(Some(error), |error| error.source())
+            .map(ToString::to_string)
+            .collect();
+        Failure::connection(causes.join(": "))
+    }
+
     fn bad_reply(error: impl ToString) -> Failure {
         Failure::new("bad reply", error)
     }

@@ -1,10 +1,50 @@
 //! Whether a level's figures can be trusted.
 
 use super::recorder::{KEPT_WINDOWS, Reading};
-use crate::result::{Part, Warning, WarningKind};
+use std::time::Duration;
+
+use crate::{
+    plan::Job,
+    result::{Part, Warning, WarningKind, tally::Tally},
+};
 
 /// The cause of requests that loadgen had no room for.
 pub const NOT_SENT: &str = "not sent";
+
+/// How many events one job does when nothing holds it up.
+#[derive(Default)]
+pub struct Yardstick {
+    quickest_call: Option<Duration>,
+    /// As a level of one job has shown, which is the better evidence.
+    alone: Option<f64>,
+}
+
+impl Yardstick {
+    pub fn follow(
+        &mut self,
+        job: &Job,
+        quickest_call: Option<Duration>,
+        alone: Option<(&Tally, f64)>,
+    ) {
+        self.quickest_call = self.quickest_call.into_iter().chain(quickest_call).min();
+        if let Some((tally, seconds)) = alone.filter(|(tally, _)| tally.finished.events.0 > 0) {
+            // One job's count is rough, so it may lower what its calls' mean time implies, and not raise it.
+            let counted = tally.finished.events.0 as f64 / seconds;
+            self.alone = Some(event_rate(job, tally.histogram_us.mean_ms() / 1e3).min(counted));
+        }
+    }
+
+    pub fn events_per_second(&self, job: &Job) -> f64 {
+        self.alone.unwrap_or_else(|| {
+            event_rate(job, self.quickest_call.unwrap_or_default().as_secs_f64())
+        })
+    }
+}
+
+fn event_rate(job: &Job, call_seconds: f64) -> f64 {
+    f64::from(job.threads)
+        / (job.compute.as_secs_f64() + f64::from(job.calls_per_event) * call_seconds).max(1e-6)
+}
 
 pub fn is_stable(readings: &[Reading], tolerance: f64) -> bool {
     let agree = |value: fn(&Reading) -> f64| {
@@ -17,8 +57,9 @@ pub fn is_stable(readings: &[Reading], tolerance: f64) -> bool {
         && agree(|reading| reading.latency_ms)
 }
 
-/// `busy` is the part of its threads' time that loadgen used.
-pub fn warnings(part: &Part, busy: f64, has_steady_rate: bool) -> Vec<Warning> {
+/// `busy` is the part of its threads' time that loadgen used. An open loop whose rate never fell
+/// gives the seconds for which it sent.
+pub fn warnings(part: &Part, busy: f64, open_span: Option<f64>) -> Vec<Warning> {
     let (tally, mut warnings) = (&part.tally, Vec::new());
     let mut warn = |kind, message| warnings.push(Warning { kind, message });
     let lag = tally.lag_us.percentile_ms(99.0);
@@ -36,7 +77,7 @@ pub fn warnings(part: &Part, busy: f64, has_steady_rate: bool) -> Vec<Warning> {
     }
     let offered = (tally.histogram_us.count() + tally.failed()) as f64;
     let is_full = tally.errors.contains_key(NOT_SENT);
-    let growth = tally.timeline.steady_growth(part.from, part.seconds).filter(|_| has_steady_rate);
+    let growth = open_span.and_then(|seconds| tally.timeline.steady_growth(part.from, seconds));
     if is_full || growth.is_some_and(|growth| growth as f64 > (0.02 * offered).max(10.0)) {
         let message = "the queue never stopped growing: this rate cannot be served, and latency rises with the run's length";
         warn(WarningKind::QueueGrowing, message.into());
@@ -46,8 +87,6 @@ pub fn warnings(part: &Part, busy: f64, has_steady_rate: bool) -> Vec<Warning> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]
@@ -69,7 +108,7 @@ mod tests {
         let mut part = Part::default();
         part.tally.histogram_us.record(Duration::from_millis(20));
         let kinds = |part: &Part, busy| {
-            warnings(part, busy, true).iter().map(|w| w.kind).collect::<Vec<_>>()
+            warnings(part, busy, None).iter().map(|w| w.kind).collect::<Vec<_>>()
         };
         assert_eq!(
             (kinds(&part, 0.5), kinds(&part, 0.95)),

@@ -47,7 +47,8 @@ struct Mark {
 #[derive(Default)]
 struct Marks {
     starts: VecDeque<Mark>,
-    end: Option<Mark>,
+    /// With loadgen's CPU time.
+    end: Option<(Instant, Duration)>,
     gpus: VecDeque<GpuSamples>,
     is_unstable: bool,
 }
@@ -93,7 +94,7 @@ impl Ready {
             }
             phase.abandoned.cancel();
             phase.tasks.wait().await;
-            self.each(|recorder| recorder.last_end = 0.0);
+            self.each(|recorder| (recorder.last_due, recorder.last_end) = (0.0, 0.0));
         }
     }
 
@@ -135,8 +136,10 @@ impl Ready {
         self.each(|recorder| {
             recorder.close(if is_counted { recorder.last_end.next_up() } else { stopped })
         });
-        let mut marks = marks.into_inner();
-        let end = marks.end.take().unwrap_or_else(|| self.mark());
+        let marks = marks.into_inner();
+        // The server's times must cover the same requests as the latencies, so the last ones too.
+        let (at, cpu) = marks.end.unwrap_or_else(|| (Instant::now(), cpu_time()));
+        let end = Mark { at, cpu, ..self.mark() };
         phase.abandoned.cancel();
         phase.tasks.wait().await;
 
@@ -162,7 +165,7 @@ impl Ready {
         } else {
             phase.tasks.wait().await;
         }
-        marks.lock().end = Some(self.mark());
+        marks.lock().end = Some((Instant::now(), cpu_time()));
         // A pacer that is behind still owes the requests that were due in time.
         if phase.until.is_some() {
             phase.pacers.wait().await;
@@ -259,21 +262,19 @@ impl Ready {
         }
     }
 
-    fn parts(&self, phase: &Phase, began: f64, with_timeline: bool) -> Vec<Part> {
+    fn parts(&self, phase: &Phase, began: f64, is_final: bool) -> Vec<Part> {
         let part = |stream: &Arc<Stream>| {
             let (prepared, mut recorder) = (&stream.prepared, stream.recorder.lock());
-            let (tally, from, seconds) =
-                recorder.total(phase.seconds(Instant::now()), with_timeline);
-            let mut quickest = prepared.quickest.lock();
-            *quickest = quickest.into_iter().chain(recorder.quickest).min();
+            let (tally, from, seconds) = recorder.total(phase.seconds(Instant::now()), is_final);
             let unloaded_events_per_second = match prepared.workload.load {
                 Load::Jobs(job) => {
-                    let calls =
-                        f64::from(job.calls_per_event) * quickest.unwrap_or_default().as_secs_f64();
-                    Some(
-                        stream.amount * f64::from(job.threads)
-                            / (job.compute.as_secs_f64() + calls).max(1e-6),
-                    )
+                    let mut yardstick = prepared.yardstick.lock();
+                    yardstick.follow(
+                        &job,
+                        recorder.quickest,
+                        (is_final && stream.amount == 1.0).then_some((&tally, seconds)),
+                    );
+                    Some(stream.amount * yardstick.events_per_second(&job))
                 }
                 _ => None,
             };
@@ -311,10 +312,20 @@ impl Ready {
                 (&stream.prepared.workload, before.get(index).zip(after.get(index)));
             part.statistics =
                 pair.map(|(before, after)| observer::difference(before, after)).unwrap_or_default();
+            for times in part.statistics.iter_mut().skip(1) {
+                let components = stream.prepared.source.model.components.iter();
+                let own = components.filter(|((name, version), _)| {
+                    *name == times.model && (version.is_empty() || *version == times.version)
+                });
+                times.repeats = own.map(|(_, steps)| steps).sum::<u32>().saturating_sub(1);
+            }
             part.gpus = GpuSamples::total(marks.gpus.iter());
-            let has_steady_rate =
-                matches!(workload.load, Load::Rate(_)) && workload.stages.list.is_empty();
-            part.warnings = judge::warnings(part, busy, has_steady_rate);
+            let stages = &workload.stages;
+            let ends_at_peak = !stages.repeat && stages.factor(f64::MAX) == stages.peak();
+            let sent_for = (stream.recorder.lock().last_due - part.from).clamp(0.0, part.seconds);
+            let open_span =
+                (matches!(workload.load, Load::Rate(_)) && ends_at_peak).then_some(sent_for);
+            part.warnings = judge::warnings(part, busy, open_span);
             for (applies, kind, message) in [
                 (
                     marks.is_unstable,

@@ -9,7 +9,7 @@ mod senders;
 mod sequences;
 mod stream;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all};
@@ -53,7 +53,7 @@ pub struct Prepared {
     /// The models whose statistics are read.
     observed: Vec<(String, String)>,
     seed: u64,
-    quickest: Mutex<Option<Duration>>,
+    yardstick: Mutex<judge::Yardstick>,
     /// Its results, but for the measurements.
     blank: Part,
 }
@@ -174,7 +174,10 @@ impl Prepared {
         seed: u64,
     ) -> anyhow::Result<Prepared> {
         let control = connect(&Endpoint::new(workload.target.clone())?, 1).await?;
-        let (server, model) = control.describe(&workload.model, &workload.version).await?;
+        let (server, model) = control
+            .describe(&workload.model, &workload.version)
+            .await
+            .with_context(|| workload.target.url.to_string())?;
         let offers = |extension: &str| server.extensions.iter().any(|offered| offered == extension);
         let target = &mut workload.target;
         ensure!(
@@ -188,7 +191,7 @@ impl Prepared {
         }
         let own = (workload.model.clone(), workload.version.clone());
         let observed = std::iter::once(own)
-            .chain(model.components.clone())
+            .chain(model.components.keys().cloned())
             .filter(|_| offers("statistics"))
             .collect();
         let blank = Part {
@@ -221,7 +224,7 @@ impl Prepared {
             control,
             observed,
             seed,
-            quickest: None.into(),
+            yardstick: Mutex::default(),
             blank,
         })
     }

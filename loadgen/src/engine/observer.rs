@@ -50,6 +50,7 @@ fn change(before: &ModelStatistics, after: &ModelStatistics) -> Option<ServerTim
         version: after.version.clone(),
         requests: new.success?.count.checked_sub(old.success.unwrap_or_default().count)? as f64,
         items: after.inference_count.checked_sub(before.inference_count)? as f64,
+        repeats: 0,
         total: seconds(|times| times.success)?,
         queue: seconds(|times| times.queue)?,
         compute_input: seconds(|times| times.compute_input)?,

@@ -21,6 +21,7 @@ pub struct Recorder {
     /// The end of the last window, once it is known.
     until: Option<f64>,
     pub in_flight: u64,
+    pub last_due: f64,
     pub last_end: f64,
     /// Warm-up included, since that is when queues are empty.
     pub quickest: Option<Duration>,
@@ -100,7 +101,7 @@ impl Recorder {
         let ended = sample.due + sample.latency.as_secs_f64();
         let (in_flight, is_in_time) =
             (self.in_flight, self.until.is_none_or(|until| ended < until));
-        self.last_end = self.last_end.max(ended);
+        (self.last_due, self.last_end) = (self.last_due.max(sample.due), self.last_end.max(ended));
         if sample.outcome.is_ok() {
             self.quickest =
                 Some(self.quickest.map_or(sample.latency, |least| least.min(sample.latency)));

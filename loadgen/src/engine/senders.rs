@@ -28,6 +28,9 @@ const LOOK_AGAIN: Duration = Duration::from_millis(20);
 /// A refused connection fails at once, and a closed loop would otherwise spin.
 const AFTER_FAILURE: Duration = Duration::from_millis(1);
 
+/// The runtime's timers are this late even when it is idle.
+const TIMER_ROUNDING: Duration = Duration::from_millis(2);
+
 /// A stretch of load, shared by all workloads.
 pub struct Phase {
     pub began: Instant,
@@ -142,16 +145,18 @@ async fn job_thread(stream: Arc<Stream>, phase: Arc<Phase>, job: Job, lane: usiz
             .compute
             .mul_f64(left * (1.0 + job.compute_variation * random.random_range(-1.0..=1.0)));
         left = 1.0;
+        let wakes_at = Instant::now() + compute;
         if !compute.is_zero() && !phase.pause(compute).await {
             break;
         }
+        let mut lag = Some(wakes_at.elapsed().saturating_sub(TIMER_ROUNDING));
         for _ in 0..job.calls_per_event {
             let at = Instant::now();
             if !phase.admit(&stream, at) {
                 break 'events;
             }
             // Boxed, since most threads are computing at any time.
-            if !Box::pin(stream.send(&phase, Due { at, lag: None, lane }, &mut slot)).await {
+            if !Box::pin(stream.send(&phase, Due { at, lag: lag.take(), lane }, &mut slot)).await {
                 phase.pause(AFTER_FAILURE).await;
                 continue 'events;
             }

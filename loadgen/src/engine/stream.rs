@@ -28,6 +28,13 @@ use crate::{
 pub const WRONG_OUTPUT: &str = "wrong output";
 const UNFINISHED: &str = "unfinished";
 
+/// How long the end of a sequence is still awaited when nothing else is.
+const LAST_STEP: Duration = Duration::from_secs(1);
+
+fn timeout_failure() -> Failure {
+    Failure::new("timeout", "no reply within the timeout")
+}
+
 pub struct Stream {
     pub prepared: Arc<Prepared>,
     /// Requests in flight, requests a second or jobs.
@@ -68,26 +75,37 @@ impl Stream {
         let result = tokio::select! {
             biased;
             result = self.call(due.lane, slot, false, &mut exported) => result,
-            () = timed_out => Err(Failure::new("timeout", "no reply within the timeout")),
+            () = timed_out => Err(timeout_failure()),
             () = phase.abandoned.cancelled() => Err(Failure::new(UNFINISHED, "no reply had come when the run ended")),
         };
-        if let Some(sequencer) = self.prepared.sequencer.as_ref().filter(|_| result.is_err()) {
-            // The server may not have seen its start, so what follows would fail too.
-            sequencer.end(slot);
-        }
+        // A late thread finds the reply and the timer ready together.
+        let is_late = timeout.is_some_and(|timeout| due.at.elapsed() >= *timeout);
+        let result = if is_late { Err(timeout_failure()) } else { result };
         self.record(phase, due, &result, exported);
+        if result.as_ref().is_err_and(|failure| failure.cause != WRONG_OUTPUT) {
+            // The server may not have seen its start, so what follows could fail too.
+            self.end_sequence(phase, due.lane, slot).await;
+        }
         result.is_ok()
     }
 
     /// Sends an open sequence's last step, unmeasured, so that the server frees its place.
     pub async fn end_sequence(&self, phase: &Phase, lane: usize, slot: &mut Option<Sequence>) {
-        if slot.is_some() {
-            let mut unused = Exported::default();
-            phase
-                .abandoned
-                .run_until_cancelled(Box::pin(self.call(lane, slot, true, &mut unused)))
-                .await;
+        let Some(sequencer) = self.prepared.sequencer.as_ref().filter(|_| slot.is_some()) else {
+            return;
+        };
+        let timeout =
+            self.prepared.workload.target.timeout.map_or(Duration::MAX, |timeout| *timeout);
+        let given_up = async {
+            let _ = tokio::time::timeout(timeout, phase.abandoned.cancelled()).await;
+            tokio::time::sleep(LAST_STEP).await;
+        };
+        let mut unused = Exported::default();
+        tokio::select! {
+            _ = Box::pin(self.call(lane, slot, true, &mut unused)) => {}
+            () = Box::pin(given_up) => {}
         }
+        sequencer.end(slot);
     }
 
     async fn call(

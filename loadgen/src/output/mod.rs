@@ -5,5 +5,6 @@ pub mod export;
 pub mod file;
 pub mod hdr;
 pub mod html;
+pub mod live;
 pub mod perf_csv;
 pub mod text;

@@ -47,7 +47,7 @@ pub fn level(level: &Level, percentile: Option<f64>) -> String {
         (all.requests_per_second, all.items_per_second, all.sent_mb_per_second);
     line(
         "throughput",
-        format!("{requests:.1}{interval} requests/s, {items:.1} inferences/s, {sent:.1} MB/s sent"),
+        format!("{requests:.1}{interval} requests/s, {items:.1} inferences/s, {sent:.2} MB/s sent"),
     );
     if let Some((events, best)) = all.events_per_second.zip(all.unloaded_events_per_second) {
         line(
@@ -60,7 +60,7 @@ pub fn level(level: &Level, percentile: Option<f64>) -> String {
         let chosen = chosen
             .map_or(String::new(), |p| format!("  p{p} {:.2}", all.histogram_us.percentile_ms(p)));
         line("latency ms", percentiles(all.latency_ms) + &chosen);
-        if all.tally.lag_us.count() > 0 {
+        if all.tally.lag_us.count() > 0 && all.events_per_second.is_none() {
             line("service ms", percentiles(all.service_ms) + "  (from the actual send)");
         }
         if let Some(first) = all.first_response_ms {
@@ -159,6 +159,9 @@ fn histogram(latencies: &Latencies) -> String {
     let Some(&tallest) = counts.iter().max().filter(|&&count| count > 0) else {
         return String::new();
     };
+    if most < 1.1 * least {
+        return String::new();
+    }
     let row = |(row, &count): (usize, &u64)| {
         let bar = "#".repeat((count as f64 / tallest as f64 * BAR_WIDTH).ceil() as usize);
         format!("  <= {:>9.2} ms {count:>8} {bar}\n", edge(row))

@@ -14,7 +14,12 @@ impl Plan {
         ensure!((1..=MAX_WORKLOADS).contains(&count), "give 1 to {MAX_WORKLOADS} workloads");
         match self.length {
             Length::Duration(span) => ensure!(!span.is_zero(), "the duration must be above zero"),
-            Length::Requests(count) => ensure!(count > 0, "the request count must be above zero"),
+            Length::Requests(count) => {
+                ensure!(count > 0, "the request count must be above zero");
+                let has_stages =
+                    self.workloads.iter().any(|workload| !workload.stages.list.is_empty());
+                ensure!(!has_stages, "stages need a duration, and not a request count");
+            }
             Length::UntilStable(rule) => {
                 ensure!(!rule.window.is_zero(), "the measurement interval must be above zero");
             }
@@ -48,7 +53,7 @@ impl Plan {
 impl Workload {
     fn check(&self) -> anyhow::Result<()> {
         ensure!(!self.model.is_empty(), "the model's name is empty");
-        ensure!(self.name.len() <= 256, "its name is longer than 256 bytes");
+        ensure!((1..=256).contains(&self.name.len()), "a name is 1 to 256 bytes");
         if self.target.protocol == Protocol::Http {
             // Otherwise the name could spell another route of the server.
             let fits = |c: char| c.is_ascii_graphic() && !"/\\?#%".contains(c);

@@ -168,7 +168,9 @@ pub struct Sequences {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Protocol {
+    #[serde(alias = "gRPC", alias = "GRPC")]
     Grpc,
+    #[serde(alias = "HTTP")]
     Http,
 }
 

@@ -1,8 +1,19 @@
 //! Joins the result files of jobs that ran the same plan without a link.
 
 use anyhow::{Context, ensure};
+use serde_json::Value;
 
 use super::{Level, Results};
+
+/// Jobs of one plan may differ in addresses, credentials and seeds.
+fn essence(settings: &Value) -> Vec<&Value> {
+    let workloads = settings["workloads"].as_array().into_iter().flatten();
+    let keys = ["model", "version", "load", "amount", "stages", "mix"];
+    workloads
+        .flat_map(|workload| keys.map(|key| &workload[key]))
+        .chain([&settings["length"]])
+        .collect()
+}
 
 /// Each result comes with its file's name. Levels are matched by their load.
 pub fn merge(files: Vec<(String, Results)>) -> anyhow::Result<Results> {
@@ -17,6 +28,11 @@ pub fn merge(files: Vec<(String, Results)>) -> anyhow::Result<Results> {
                 unit.is_none_or(|unit| unit == own),
                 "{name} varies {own}, and {first_name} does not"
             );
+        }
+        if essence(&results.settings) != essence(&merged.settings) {
+            merged.notes.push(format!(
+                "the settings of {name} differ from those of {first_name}, which are the ones kept"
+            ));
         }
         results.machines.into_iter().for_each(|(site, machine)| merged.add_machine(&site, machine));
         merged.notes.extend(results.notes.iter().map(|note| format!("{name}: {note}")));

@@ -96,6 +96,9 @@ pub struct ServerTimes {
     pub version: String,
     pub requests: f64,
     pub items: f64,
+    /// How many more times an ensemble calls it, after the first.
+    #[serde(default)]
+    pub repeats: u32,
     /// Seconds, summed over the requests.
     pub total: f64,
     pub queue: f64,

@@ -100,6 +100,7 @@ impl Summary {
         let (from, until) =
             spans.clone().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or_default();
         let seconds = until - from;
+        let first_end = spans.clone().map(|span| span.1).fold(until, f64::min);
         let last_start = spans.map(|span| span.0).fold(from, f64::max);
         if last_start - from > (1.0 - OVERLAP) * seconds {
             let message = format!(
@@ -119,7 +120,9 @@ impl Summary {
             errors: errors.clone().map(|(cause, latencies)| (cause, latencies.count())).collect(),
             seconds,
             requests_per_second: rate(finished.requests),
-            requests_per_second_ci95: tally.timeline.uncertainty(from, seconds),
+            requests_per_second_ci95: tally
+                .timeline
+                .uncertainty(last_start, first_end - last_start),
             items_per_second: rate(finished.items),
             responses_per_second: rate(finished.responses),
             events_per_second: unloaded.map(|_| rate(finished.events)),
@@ -167,7 +170,7 @@ pub fn server_ms(parts: &[&Part], seconds: impl Fn(&ServerTimes) -> f64) -> Opti
         let inner = components
             .iter()
             .filter(|times| times.requests > 0.0)
-            .map(|times| seconds(times) / times.requests);
+            .map(|times| (1.0 + f64::from(times.repeats)) * seconds(times) / times.requests);
         Some(1e3 * inner.reduce(|a, b| a + b).unwrap_or(seconds(own) / own.requests))
     })
 }

@@ -99,7 +99,7 @@ impl Agent {
             return Ok(Stream::Left(stream));
         };
         let handshake =
-            tokio::time::timeout(link::SILENCE, tls.connect(stream, authority.host(), Alpn::Http1));
+            tokio::time::timeout(link::SILENCE, tls.connect(stream, authority.host(), Alpn::None));
         handshake
             .await
             .unwrap_or_else(|elapsed| Err(elapsed.into()))

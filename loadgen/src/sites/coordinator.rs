@@ -92,7 +92,7 @@ impl Gate {
 async fn greet(stream: TcpStream, tls: Option<Acceptor>, token: String) -> anyhow::Result<Member> {
     stream.set_nodelay(true)?;
     let mut stream = match tls {
-        Some(tls) => tls.accept(stream, Alpn::Http1).await.context("its TLS handshake failed")?.0,
+        Some(tls) => tls.accept(stream, Alpn::None).await.context("its TLS handshake failed")?.0,
         None => Stream::Left(stream),
     };
     let hello: Hello = link::read(&mut stream, LARGEST_HELLO).await?;
@@ -250,7 +250,14 @@ impl Member {
         let collect = async |member: &mut Member| loop {
             match member.receive().await? {
                 Report::Progress(parts) => keep(parts)?,
-                Report::Done(parts) => return keep(parts),
+                Report::Done(parts) => {
+                    let mut warnings = parts.iter().flat_map(|part| &part.warnings);
+                    let has_quit = warnings.any(|warning| warning.kind == WarningKind::Partial)
+                        && !stop.is_cancelled();
+                    keep(parts)?;
+                    ensure!(!has_quit, "it was stopped at its site");
+                    return Ok(());
+                }
                 _ => bail!("it answered out of turn"),
             }
         };
