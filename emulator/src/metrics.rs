@@ -65,14 +65,20 @@ pub fn render(server: &Server) -> String {
     );
 
     if server.profile != Profile::Cpu {
-        let busy = server.devices.utilisation().into_iter().enumerate();
-        family(
-            "nv_gpu_utilization",
-            "gauge",
-            "Busy share, 0 to 1",
-            busy.map(|(index, share)| (format!("gpu_uuid=\"GPU-emulated-{index}\""), share))
-                .collect(),
-        );
+        let shares = server.devices.utilisation();
+        // Power and memory are made up, so that dashboards have something to show.
+        let mut series = |name, help, value: &dyn Fn(f64) -> f64| {
+            let each = shares.iter().enumerate().map(|(index, &share)| {
+                (format!("gpu_uuid=\"GPU-emulated-{index}\""), value(share))
+            });
+            family(name, "gauge", help, each.collect());
+        };
+        series("nv_gpu_utilization", "Busy share, 0 to 1", &|share| share);
+        series("nv_gpu_power_usage", "Watts, made up from the busy share", &|share| {
+            15.0 + 55.0 * share
+        });
+        series("nv_gpu_memory_used_bytes", "A made-up constant", &|_| 2e9);
+        series("nv_gpu_memory_total_bytes", "A made-up constant", &|_| 16e9);
     }
     page
 }

@@ -8,9 +8,12 @@ use crate::{
     catalog::{Catalog, Fleet},
     config::Config,
     control::statistics::Totals,
+    discovery::Discoveries,
     dispatch::{Dispatcher, Tracer},
     memory::Budget,
     metrics::Metrics,
+    replicas::Replicas,
+    telemetry::Telemetry,
     tenants::{Ledger, Roster, Seats},
 };
 
@@ -19,6 +22,10 @@ pub struct Gateway {
     pub config: ArcSwap<Config>,
     pub catalog: ArcSwap<Catalog>,
     pub fleet: Fleet,
+    pub discoveries: Discoveries,
+    /// `None` for a gateway on its own.
+    pub replicas: Option<Replicas>,
+    pub telemetry: Telemetry,
     pub dispatcher: Arc<Dispatcher>,
     pub budget: Arc<Budget>,
     pub roster: Roster,
@@ -41,6 +48,9 @@ impl Gateway {
         Arc::new(Gateway {
             catalog: ArcSwap::default(),
             fleet: Fleet::default(),
+            discoveries: Discoveries::default(),
+            replicas: config.replicas.clone().map(Replicas::new),
+            telemetry: Telemetry::default(),
             roster: Roster::new(dispatcher.clone()),
             dispatcher,
             identity_epoch: AtomicU64::new(0),

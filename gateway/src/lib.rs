@@ -11,18 +11,22 @@ mod cli;
 mod client;
 mod config;
 mod control;
+mod discovery;
 mod dispatch;
 mod gateway;
 mod grpc;
 mod identity;
 mod memory;
 mod metrics;
+mod replicas;
 mod rest;
 mod serve;
+mod telemetry;
 mod tenants;
 
 #[doc(hidden)]
 pub use cli::main;
+use rand::random;
 
 /// Gives the fuzzer the text parsers, which are otherwise private.
 #[cfg(feature = "fuzzing")]

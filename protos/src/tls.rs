@@ -29,9 +29,11 @@ pub struct TlsError(String);
 pub enum Alpn {
     Http1,
     Http2,
+    /// Something that has no such name.
+    None,
 }
 
-const ALPN_NAMES: [&[u8]; 2] = [b"http/1.1", b"h2"];
+const ALPN_NAMES: [Option<&[u8]>; 3] = [Some(b"http/1.1"), Some(b"h2"), None];
 
 const SUPPORTED: &str = "the provider has TLS 1.2 and 1.3";
 
@@ -139,7 +141,7 @@ impl Authorities {
 }
 
 #[derive(Clone, Debug)]
-pub struct Acceptor([Arc<ServerConfig>; 2]);
+pub struct Acceptor([Arc<ServerConfig>; 3]);
 
 impl Acceptor {
     /// `clients` are the CAs of client certificates, and whether one is required.
@@ -169,7 +171,7 @@ impl Acceptor {
         let config = config.map_err(|error| unusable_key(&path, error))?;
         Ok(Acceptor(ALPN_NAMES.map(|name| {
             let mut config = config.clone();
-            config.alpn_protocols = vec![name.into()];
+            config.alpn_protocols = name.into_iter().map(Into::into).collect();
             config.into()
         })))
     }
@@ -189,7 +191,7 @@ impl Acceptor {
 
 #[derive(Clone, Debug)]
 pub struct Connector {
-    configs: [Arc<ClientConfig>; 2],
+    configs: [Arc<ClientConfig>; 3],
     /// The name to expect, in place of the host's.
     pub server_name: Option<String>,
 }
@@ -217,7 +219,7 @@ impl Connector {
         };
         let configs = ALPN_NAMES.map(|name| {
             let mut config = config.clone();
-            config.alpn_protocols = vec![name.into()];
+            config.alpn_protocols = name.into_iter().map(Into::into).collect();
             config.into()
         });
         Ok(Connector { configs, server_name: None })

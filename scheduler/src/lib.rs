@@ -9,6 +9,7 @@ mod meter;
 mod model;
 mod placement;
 mod queue;
+pub mod replicas;
 mod scheduler;
 mod speed;
 mod tenant;

@@ -149,15 +149,15 @@ impl Placement<'_> {
     }
 
     /// The best lane for the line's only request, among those that are full of others' work.
-    pub fn choose_overdraft(&self) -> Option<usize> {
+    pub fn choose_overdraft(&self, several: bool) -> Option<usize> {
         let entry = self.line.entries().next().filter(|_| self.policy == Policy::EarliestFinish)?;
         let rows = self.requests[entry.id].request.rows;
         let pools = self.usable & self.class.affinity.preferred;
         let lanes = self.model.lanes.iter().enumerate().filter(|(_, lane)| {
-            lane.requests > self.tenant.running
+            (several || lane.requests > self.tenant.running)
                 && lane.takes(pools, rows)
                 && !lane.ejected
-                && lane.may_overdraw(self.now)
+                && lane.may_overdraw(self.now, several)
                 && !self.yields(lane)
         });
         let offers =

@@ -1,6 +1,6 @@
 //! What one tenant has used, against what it may.
 
-use crate::{Pools, TenantSpec, Time, average::Rate};
+use crate::{Pools, Slice, TenantSpec, Time, average::Rate};
 
 /// Seconds of its rate that a bucket saves up.
 const SAVINGS: f64 = 0.25;
@@ -17,7 +17,12 @@ const YIELD_ABOVE_PART: f64 = 0.02;
 
 #[derive(Debug, Default)]
 pub struct Tenant {
+    /// Its slice of `whole`.
     pub spec: TenantSpec,
+    pub whole: TenantSpec,
+    pub slice: Slice,
+    /// What stands in `spec` as its cap is its share.
+    pub is_held_to_share: bool,
     cap: Bucket,
     guarantee: Bucket,
     /// By pool index.
@@ -91,8 +96,16 @@ impl Bucket {
 }
 
 impl Tenant {
-    pub fn set_spec(&mut self, now: Time, spec: TenantSpec) {
-        self.spec = spec;
+    pub fn set_spec(&mut self, now: Time, whole: TenantSpec, slice: Slice) {
+        let cap = whole.cap.map(|cap| cap * slice.part);
+        self.is_held_to_share = slice.share.is_some_and(|share| cap.is_none_or(|cap| share < cap));
+        let spec = TenantSpec {
+            weight: whole.weight * slice.part,
+            guarantee: whole.guarantee * slice.part,
+            cap: if self.is_held_to_share { slice.share } else { cap },
+            ..whole
+        };
+        (self.spec, self.whole, self.slice) = (spec, whole, slice);
         match spec.cap {
             Some(cap) => self.cap.set_rate(now, cap),
             None => self.cap = Bucket::default(),
@@ -111,12 +124,15 @@ impl Tenant {
 
     /// When a tenant that has reached its cap is next offered a turn.
     pub fn parked_until(&self, now: Time) -> Option<Time> {
-        self.capped_until(now).map(|at| if at == Time::NEVER { at } else { at.plus(BURST) })
+        self.capped_until(now)
+            .map(|at| if at == Time::NEVER || self.is_held_to_share { at } else { at.plus(BURST) })
     }
 
     /// Whether its cap, and not the servers, sets its pace.
     pub fn is_bound_by_cap(&self, now: Time) -> bool {
-        self.spec.cap.is_some() && self.capped_at.is_some_and(|at| now.since(at) < 2.0 * SAVINGS)
+        self.spec.cap.is_some()
+            && !self.is_held_to_share
+            && self.capped_at.is_some_and(|at| now.since(at) < 2.0 * SAVINGS)
     }
 
     /// From when it has had less than its guarantee.
@@ -144,6 +160,12 @@ impl Tenant {
     pub fn work_in(&self, pools: Pools) -> f64 {
         let used = self.pools.iter().zip(0..).filter(|&(_, pool)| pools.contains(pool));
         used.map(|(used, _)| used.work).sum()
+    }
+
+    pub fn pools_in_use(&self, now: Time) -> Pools {
+        let least = 0.01 * self.gpus.at(now).max(0.1);
+        let used = self.pools.iter().zip(0..).filter(|(used, _)| used.rate.at(now) > least);
+        Pools(used.fold(0, |bits, (_, pool)| bits | 1u64 << pool))
     }
 
     fn rate_in(&self, now: Time, pool: u8) -> f64 {

@@ -82,10 +82,36 @@ impl Default for TenantSpec {
     }
 }
 
+/// What one of several schedulers may give a tenant.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Slice {
+    /// Of its cap, guarantee and weight.
+    pub part: f64,
+    /// GPUs that it may use here, for the sake of tenants that wait elsewhere.
+    pub share: Option<f64>,
+}
+
+impl Default for Slice {
+    fn default() -> Self {
+        Slice { part: 1.0, share: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PoolStatus {
+    pub servers: u32,
+    /// Of the servers that take work.
+    pub gpus: u32,
+    pub gpus_in_use: f64,
+    pub gpus_demanded: f64,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TenantStatus {
     /// In use over about the last second.
     pub gpus: f64,
+    /// Where it has lately run, or could run what waits.
+    pub pools: Pools,
     pub running: u32,
     pub waiting: usize,
     /// Seconds that the requests at the front of its lines have waited, at most.
@@ -135,6 +161,8 @@ pub struct LaneSpec {
     pub execution: Execution,
     /// The most requests that the server's own queue accepts.
     pub queue_limit: Option<u32>,
+    /// For an ensemble, the most rows that its steps can be running at once.
+    pub most_rows: Option<u32>,
     pub sequences: Option<SequenceSpec>,
 }
 

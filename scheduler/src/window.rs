@@ -61,6 +61,12 @@ pub struct Pacing {
 }
 
 impl Window {
+    /// For one of several schedulers that feed the server.
+    pub fn slice(self, part: f64) -> Window {
+        let min_requests = (f64::from(self.min_requests) * part).round().max(1.0) as u32;
+        Window { size: self.size * part, min_requests, ..self }
+    }
+
     pub fn new(spec: &LaneSpec, seen: &Evidence) -> Window {
         let instances = f64::from(spec.instances.max(1));
         // Instances finish at random moments, so several of them need more than one batch ready.
@@ -70,7 +76,10 @@ impl Window {
             Execution::Batched { rows, delay } => {
                 (f64::from(rows) * seen.row_size, delay.as_secs_f64())
             }
-            Execution::Opaque => (MAX_OPAQUE_REQUESTS / groups * seen.request_size, 0.0),
+            Execution::Opaque => {
+                let known = spec.most_rows.map_or(f64::MAX, |rows| f64::from(rows) * seen.row_size);
+                (known.min(MAX_OPAQUE_REQUESTS / groups * seen.request_size), 0.0)
+            }
         };
         let limit = batch_limit.max(seen.request_size);
         let tried = (FIRST_BATCH * seen.request_size).max(2.0 * seen.largest_tried);
@@ -139,6 +148,7 @@ mod tests {
             instances: 1,
             execution,
             queue_limit: None,
+            most_rows: None,
             sequences: None,
         };
         let seen = Evidence {

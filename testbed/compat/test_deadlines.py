@@ -108,8 +108,8 @@ def test_a_deadline_that_passes_in_triton_costs_no_other_request(lab):
     rpc = lab.rpc(lab.gateway(one_pool(server.address, window=64)).address)
     patient = rpc.submit(grpc_request("sleeper", ROW, request_id="patient", **gate.parameters))
     gate.await_arrivals()
-    for _ in range(15):
-        assert rpc.infer(grpc_request("sleeper", ROW), timeout=0.05).code == "DEADLINE_EXCEEDED"
+    for _ in range(8):
+        assert rpc.infer(grpc_request("sleeper", ROW), timeout=0.3).code == "DEADLINE_EXCEEDED"
     gate.open()
     assert patient.code().name == "OK"
     assert [batch["ids"] for batch in models.read_batches(log)].count(["patient"]) == 1

@@ -55,6 +55,7 @@ fn measure(size: Size) -> Duration {
         instances: 1,
         execution: Execution::Serial,
         queue_limit: None,
+        most_rows: None,
         sequences: None,
     };
     for _ in 0..size.servers {

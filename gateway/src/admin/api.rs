@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 use serde::Serialize;
 use tidegate_protos::text::csv_cell;
 
-use super::{TOKEN_VARIABLE, state, status};
+use super::{TOKEN_VARIABLE, page, state, status};
 use crate::{
     client::{Client, Connection},
     config::{HostPort, Origin, is_loopback},
@@ -28,17 +28,24 @@ type Refusal = (StatusCode, String);
 pub async fn answer(peer: Arc<Connection>, request: Request<Incoming>) -> Response {
     let (mut head, mut body) = request.into_parts();
     let answered = async {
+        check_host(&peer, &head)?;
+        if let Some(response) = (head.method == Method::GET)
+            .then(|| page::open_route(&peer.stranger, head.uri.path()))
+            .flatten()
+        {
+            return Ok(response);
+        }
         authorize(&peer, &mut head)?;
         route(&peer.stranger, &head, &mut body).await
     };
-    answered
-        .await
-        .unwrap_or_else(|(status, message)| rest::failure(&peer.stranger, status, &message))
+    page::guard(
+        answered
+            .await
+            .unwrap_or_else(|(status, message)| rest::failure(&peer.stranger, status, &message)),
+    )
 }
 
-fn authorize(peer: &Connection, head: &mut Parts) -> Result<(), Refusal> {
-    let (expected, credential) =
-        (peer.stranger.gateway.admin.token, Credential::take(&mut head.headers));
+fn check_host(peer: &Connection, head: &Parts) -> Result<(), Refusal> {
     let host =
         head.headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     // A web page can have its own name resolve to this machine, but cannot change `Host`.
@@ -50,9 +57,21 @@ fn authorize(peer: &Connection, head: &mut Parts) -> Result<(), Refusal> {
             "the Host header must be localhost or a loopback address".into(),
         ));
     }
-    let may_go_without = peer.is_local && head.method == Method::GET;
-    match (expected, credential.bearer_token()) {
-        (Some(expected), Some(token)) if digest(token.as_bytes()) == expected => Ok(()),
+    Ok(())
+}
+
+fn authorize(peer: &Connection, head: &mut Parts) -> Result<(), Refusal> {
+    let (admin, credential) = (&peer.stranger.gateway.admin, Credential::take(&mut head.headers));
+    let (is_reading, given) = (
+        head.method == Method::GET,
+        credential.bearer_token().map(|token| digest(token.as_bytes())),
+    );
+    let may_go_without = peer.is_local && is_reading;
+    match (admin.token.or(admin.read_token.filter(|_| is_reading)), given) {
+        (_, Some(_)) if given == admin.token || given == admin.read_token && is_reading => Ok(()),
+        (Some(_), Some(_)) if given == admin.read_token => {
+            Err((StatusCode::UNAUTHORIZED, "this token can only read".into()))
+        }
         (Some(_), _) if credential.is_given() => {
             Err((StatusCode::UNAUTHORIZED, "the admin token is wrong".into()))
         }
@@ -80,9 +99,9 @@ async fn route(client: &Client, head: &Parts, body: &mut Incoming) -> Result<Res
     let json = |body| respond("application/json", body);
     Ok(match (head.method.as_str(), &segments[..]) {
         ("GET", ["v1", "status"]) => json(encode(&status::status(gateway))),
-        ("GET", ["v1", "tenants"]) => json(encode(&status::tenants(gateway))),
+        ("GET", ["v1", "tenants"]) => json(encode(&status::shared_tenants(gateway))),
         ("GET", ["v1", "usage.csv"]) => {
-            respond("text/csv; charset=utf-8", usage_csv(gateway).map_err(internal)?)
+            respond("text/csv; charset=utf-8", usage_csv(gateway).await.map_err(internal)?)
         }
         ("GET", ["metrics"]) => {
             respond(metrics::CONTENT_TYPE, metrics::scrape(gateway).await.into())
@@ -133,11 +152,12 @@ fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> 
 async fn change(
     client: &Client,
     what: String,
-    edit: impl FnOnce(&mut state::State) + Send + 'static,
+    edit: impl Fn(&mut state::State) + Send + Sync + 'static,
 ) -> Result<(), Refusal> {
     let (gateway, by) = (client.gateway.clone(), client.address);
-    let changed = tokio::task::spawn_blocking(move || {
+    let changed = tokio::spawn(async move {
         super::change(&gateway, edit)
+            .await
             .inspect(|()| tracing::info!(%by, "admin change: {what}"))
             .inspect_err(|error| tracing::error!(%by, "refused admin change: {what}: {error:#}"))
     });
@@ -177,10 +197,12 @@ async fn change_tenant(
     let key = name.to_owned();
     change(client, what, move |state| {
         let before = state.tenants.0.remove(&key).unwrap_or_default();
-        state.tenants.0.extend(changed.map(|changed| (key, changed.over(before))));
+        state.tenants.0.extend(changed.map(|changed| (key.clone(), changed.over(before))));
     })
     .await?;
-    Ok(encode(&status::tenants(&client.gateway).into_iter().find(|tenant| tenant.name == name)))
+    Ok(encode(
+        &status::shared_tenants(&client.gateway).into_iter().find(|tenant| tenant.name == name),
+    ))
 }
 
 async fn change_backend(client: &Client, name: &str, drain: bool) -> Result<Vec<u8>, Refusal> {
@@ -196,7 +218,7 @@ async fn change_backend(client: &Client, name: &str, drain: bool) -> Result<Vec<
     let (what, key) =
         (format!("backend {name} {}", if drain { "drained" } else { "resumed" }), name.clone());
     change(client, what, move |state| {
-        _ = if drain { state.drained.insert(key) } else { state.drained.remove(&key) }
+        _ = if drain { state.drained.insert(key.clone()) } else { state.drained.remove(&key) }
     })
     .await?;
     Ok(encode(
@@ -204,13 +226,14 @@ async fn change_backend(client: &Client, name: &str, drain: bool) -> Result<Vec<
     ))
 }
 
-fn usage_csv(gateway: &Gateway) -> anyhow::Result<Vec<u8>> {
+async fn usage_csv(gateway: &Gateway) -> anyhow::Result<Vec<u8>> {
     let (mut csv, until) = (csv::Writer::from_writer(Vec::new()), state::timestamp());
     csv.write_record(
         "tenant,pool,model,gpu_seconds,requests,request_bytes,reply_bytes,wait_seconds,since,until"
             .split(','),
     )?;
-    for UsageRow { tenant, pool, model, usage } in gateway.usage.rows() {
+    let (rows, since) = super::usage(gateway).await;
+    for UsageRow { tenant, pool, model, usage } in rows {
         let names = [tenant, pool, model].map(|name| csv_cell(&name));
         let [gpu, wait] =
             [usage.gpu_seconds, usage.wait_seconds].map(|seconds| format!("{seconds:.6}"));
@@ -221,7 +244,7 @@ fn usage_csv(gateway: &Gateway) -> anyhow::Result<Vec<u8>> {
             usage.request_bytes,
             usage.reply_bytes,
             wait,
-            &gateway.admin.usage_since,
+            &since,
             &until,
         ))?;
     }

@@ -1,7 +1,7 @@
 //! The state file. docs/admin.md gives its format.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs::{File, TryLockError},
     io::{self, Write},
     path::{Path, PathBuf},
@@ -11,16 +11,24 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::tenants::{Overrides, UsageRow};
+use crate::{
+    catalog::Remembered,
+    tenants::{Overrides, UsageRow},
+};
 
 const FORMAT_VERSION: u64 = 1;
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct State {
-    format_version: u64,
+    pub format_version: u64,
     pub tenants: Overrides,
     pub drained: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub pools: BTreeMap<String, Remembered>,
+    /// In Valkey: the number of each replica's last addition to `usage`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub additions: BTreeMap<String, u64>,
     pub usage_since: String,
     pub usage: Vec<UsageRow>,
 }
@@ -31,13 +39,21 @@ pub fn timestamp() -> String {
 
 impl Default for State {
     fn default() -> Self {
-        let (tenants, drained, usage) = Default::default();
-        State { format_version: FORMAT_VERSION, tenants, drained, usage_since: timestamp(), usage }
+        let (tenants, drained, pools, additions, usage) = Default::default();
+        State {
+            format_version: FORMAT_VERSION,
+            tenants,
+            drained,
+            pools,
+            additions,
+            usage_since: timestamp(),
+            usage,
+        }
     }
 }
 
 impl State {
-    fn parse(text: &str) -> anyhow::Result<State> {
+    pub fn parse(text: &str) -> anyhow::Result<State> {
         let value: serde_json::Value = serde_json::from_str(text)?;
         let version = value["format_version"].as_u64().context("it has no `format_version`")?;
         ensure!(
@@ -47,6 +63,9 @@ impl State {
         let state: State = serde_json::from_str(text)?;
         for (name, changed) in &state.tenants.0 {
             changed.check().map_err(|problem| anyhow!("tenant {name:?}: {problem}"))?;
+        }
+        for (name, pool) in &state.pools {
+            pool.inventory().with_context(|| format!("the models of pool {name:?}"))?;
         }
         Ok(state)
     }

@@ -1,15 +1,27 @@
 //! The answer to `GET /v1/status`.
 
-use serde::{Deserialize, Serialize};
-use tidegate_scheduler::{Health, TenantStatus};
+use std::{collections::HashMap, sync::Arc};
 
-use crate::{config::TenantRules, dispatch::wait_name, gateway::Gateway, tenants::Holder};
+use serde::{Deserialize, Serialize};
+use tidegate_scheduler::{Health, PoolStatus, TenantStatus};
+
+use crate::{
+    config::TenantRules,
+    dispatch::wait_name,
+    gateway::Gateway,
+    replicas::{Replicas, Report},
+    tenants::Holder,
+};
 
 #[derive(Deserialize, Serialize)]
 pub struct Status {
     pub version: String,
     pub gpus: u32,
     pub warnings: Vec<String>,
+    #[serde(default)]
+    pub replicas: usize,
+    #[serde(default)]
+    pub pools: Vec<Pool>,
     pub backends: Vec<Backend>,
     pub models: Vec<Model>,
     pub tenants: Vec<Tenant>,
@@ -22,6 +34,28 @@ pub struct Backend {
     pub state: String,
     pub gpus: u32,
     pub in_flight: u32,
+    #[serde(default)]
+    pub gpus_in_use: f64,
+    #[serde(default)]
+    pub models: Vec<Lane>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Lane {
+    pub name: String,
+    pub version: String,
+    pub rows_per_second: Option<f64>,
+    pub window_rows: f64,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Pool {
+    pub name: String,
+    pub servers: u32,
+    pub gpus: u32,
+    pub gpus_in_use: f64,
+    pub gpus_demanded: f64,
+    pub scale_from_zero: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -51,14 +85,41 @@ pub struct Tenant {
 }
 
 pub fn status(gateway: &Gateway) -> Status {
-    let catalog = gateway.catalog.load();
+    let (catalog, others, mut lanes) =
+        (gateway.catalog.load(), other_replicas(gateway), HashMap::<_, Vec<_>>::new());
+    for model in catalog.models.values().flat_map(|model| &model.ready) {
+        for lane in
+            gateway.dispatcher.with(|scheduler, _| scheduler.lanes(model.id).collect::<Vec<_>>())
+        {
+            let (name, version) = (model.name.clone(), model.version.to_string());
+            lanes.entry(lane.server).or_default().push(Lane {
+                name,
+                version,
+                rows_per_second: lane.rows_per_second,
+                window_rows: lane.window_rows,
+            });
+        }
+    }
+    let mut pools = pools(gateway);
+    for pool in &mut pools {
+        for (in_use, demanded) in others.iter().filter_map(|report| report.pools.get(&pool.name)) {
+            (pool.gpus_in_use, pool.gpus_demanded) =
+                (pool.gpus_in_use + in_use, pool.gpus_demanded + demanded);
+        }
+    }
     let backends = catalog.backends.iter().map(|backend| {
         let config = backend.config.load();
+        let own = gateway.dispatcher.with(|scheduler, now| {
+            (scheduler.gpus_in_use(now, backend.id), scheduler.in_flight(backend.id))
+        });
+        let loads = others.iter().filter_map(|report| report.servers.get(&backend.name));
+        let (gpus_in_use, in_flight) =
+            loads.fold(own, |sum, load| (sum.0 + load.0, sum.1.saturating_add(load.1)));
         let state = match backend.monitor.health() {
             _ if gateway.admin.is_drained(&backend.name) => {
                 let has_work =
-                    gateway.dispatcher.with(|scheduler, _| scheduler.has_work_on(backend.id));
-                if has_work { "draining" } else { "drained" }
+                    gateway.dispatcher.with(|scheduler, _| scheduler.is_busy(backend.id));
+                if has_work || in_flight > 0 { "draining" } else { "drained" }
             }
             Some(Health::Up) => "up",
             Some(Health::Draining) => "draining",
@@ -69,7 +130,9 @@ pub fn status(gateway: &Gateway) -> Status {
             pool: config.pool.name.clone(),
             state: state.into(),
             gpus: config.gpus.unwrap_or_else(|| backend.monitor.inventory().gpus()),
-            in_flight: gateway.dispatcher.with(|scheduler, _| scheduler.in_flight(backend.id)),
+            in_flight,
+            gpus_in_use,
+            models: lanes.remove(&backend.id).unwrap_or_default(),
         }
     });
     let models = catalog.models.values().flat_map(|model| &model.ready).map(|model| Model {
@@ -81,11 +144,70 @@ pub fn status(gateway: &Gateway) -> Status {
     Status {
         version: env!("CARGO_PKG_VERSION").into(),
         gpus: gateway.dispatcher.with(|scheduler, _| scheduler.gpus()),
-        warnings: guarantee_warning(gateway).into_iter().collect(),
+        warnings: warnings(gateway),
+        replicas: gateway.replicas.as_ref().map_or(1, Replicas::count),
+        pools,
         backends: backends.collect(),
         models: models.collect(),
-        tenants: tenants(gateway),
+        tenants: shared_tenants(gateway),
     }
+}
+
+fn other_replicas(gateway: &Gateway) -> Arc<Vec<Report>> {
+    gateway.replicas.as_ref().map(|replicas| replicas.others.load_full()).unwrap_or_default()
+}
+
+/// This replica's own use and demand.
+pub fn pools(gateway: &Gateway) -> Vec<Pool> {
+    let all = gateway.dispatcher.with(|scheduler, now| scheduler.pools(now));
+    // So that the replicas' demands add up to one server.
+    let first_server = 1.0 / gateway.replicas.as_ref().map_or(1, Replicas::count) as f64;
+    let describe = |pool: &Arc<crate::config::Pool>| {
+        let PoolStatus { servers, gpus, gpus_in_use, gpus_demanded } = all[usize::from(pool.index)];
+        let gpus_demanded =
+            if gateway.fleet.awaits_first_server(pool) { first_server } else { gpus_demanded };
+        Pool {
+            name: pool.name.clone(),
+            servers,
+            gpus,
+            gpus_in_use,
+            gpus_demanded,
+            scale_from_zero: pool.scales_from_zero,
+        }
+    };
+    gateway.config.load().pools.iter().map(describe).collect()
+}
+
+fn warnings(gateway: &Gateway) -> Vec<String> {
+    let config = gateway.config.load();
+    let lookups = config.pools.iter().filter_map(|pool| {
+        Some(format!(
+            "pool {}: {}; the last good set stays",
+            pool.name,
+            gateway.discoveries.failure(&pool.name)?
+        ))
+    });
+    let valkey = gateway.replicas.as_ref().filter(|replicas| !replicas.is_up()).map(|replicas| {
+        format!("Valkey is unreachable, so this replica takes 1/{} of every cap, and nothing can be changed", replicas.count())
+    });
+    guarantee_warning(gateway).into_iter().chain(lookups).chain(valkey).collect()
+}
+
+/// With their use at all replicas.
+pub fn shared_tenants(gateway: &Gateway) -> Vec<Tenant> {
+    let (mut tenants, others) = (tenants(gateway), other_replicas(gateway));
+    for tenant in &mut tenants {
+        for other in others.iter().filter_map(|report| report.tenants.get(&tenant.name)) {
+            tenant.gpus += other.gpus;
+            tenant.running = tenant.running.saturating_add(other.running);
+            tenant.waiting = tenant.waiting.saturating_add(other.waiting);
+            if other.queue_delay > tenant.queue_delay_seconds {
+                (tenant.queue_delay_seconds, tenant.waiting_for) =
+                    (other.queue_delay, other.waiting_for.clone());
+            }
+        }
+    }
+    tenants
 }
 
 pub fn guarantee_warning(gateway: &Gateway) -> Option<String> {
@@ -128,7 +250,10 @@ pub fn tenants(gateway: &Gateway) -> Vec<Tenant> {
             gateway.seats.held_by(Holder::Tenant(tenant.id)),
         )
     });
-    let names = config.tenants.iter().map(|rules| &rules.name).chain(overrides.0.keys());
+    let others = other_replicas(gateway);
+    let elsewhere = others.iter().flat_map(|report| report.tenants.keys());
+    let names =
+        config.tenants.iter().map(|rules| &rules.name).chain(overrides.0.keys()).chain(elsewhere);
     let absent = names.filter_map(|name| {
         Some(describe(name, config.rules_for(name)?, TenantStatus::default(), 0))
     });

@@ -115,6 +115,7 @@ impl Description {
             instances: 1,
             execution: Execution::Opaque,
             queue_limit: None,
+            most_rows: None,
             sequences: None,
         };
         let Some(config) = &self.config else { return spec };
@@ -145,6 +146,11 @@ impl Description {
                     .iter()
                     .filter_map(part)
                     .map(|step| step.nested_spec(part, depth - 1));
+                let running = parts.clone().map(|step| match step.execution {
+                    Execution::Opaque => step.most_rows,
+                    _ => step.instances.checked_mul(step.max_batch.max(1)),
+                });
+                spec.most_rows = running.reduce(|a, b| a?.checked_add(b?)).flatten();
                 spec.sequences =
                     parts.filter_map(|step| step.sequences).reduce(|a, b| SequenceSpec {
                         slots: a.slots.min(b.slots),

@@ -61,6 +61,11 @@ impl Backend {
         })
     }
 
+    /// Port 0 is no server's, and marks what stands in for a pool without any.
+    pub fn is_standby(&self) -> bool {
+        self.config.load().grpc.port() == 0
+    }
+
     /// Open connections stay as they are.
     pub fn reconfigure(&self, config: BackendConfig) {
         self.http.tls.store(config.pool.http_tls.clone());
@@ -106,7 +111,7 @@ async fn ping(channel: &Channel) -> Result<Reply, CallError> {
         .await
 }
 
-async fn connect(
+pub async fn connect(
     address: &HostPort,
     tls: Option<Arc<Connector>>,
     alpn: Alpn,

@@ -66,6 +66,11 @@ impl Monitor {
         self.state.lock().inventory.clone()
     }
 
+    /// For a stand-in, which is never asked.
+    pub fn assume(&self, inventory: Inventory) {
+        self.state.lock().inventory = Arc::new(inventory);
+    }
+
     /// A request saw something that the next probe would.
     pub fn nudge(&self) {
         self.probe_now.notify_one();

@@ -1,29 +1,30 @@
-use std::{
-    collections::{BTreeMap, HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+//! Which backends there are: those that have come, are leaving, or stand in for an empty pool.
+
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tidegate_scheduler::{LaneSpec, ModelId, Pools, ServerId, ServerSpec};
+use tidegate_scheduler::ServerId;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Catalog, Holder, ModelKey, ModelVersion, election::elect};
+use super::{
+    publish::{Lanes, server_spec},
+    standby::{Remembered, Standby},
+};
 use crate::{
-    backend::{self, Backend, Description, Inventory},
-    config::{BackendConfig, Config, Pool},
+    backend::{self, Backend},
+    config::{BackendConfig, HostPort, Pool},
     gateway::Gateway,
 };
 
-/// The backends, and the one place that turns what they report into the catalog and the lanes.
 #[derive(Default)]
 pub struct Fleet(Mutex<State>);
 
 #[derive(Default)]
 struct State {
     members: Vec<Member>,
-    /// What the scheduler has been told.
-    lanes: HashMap<(ServerId, ModelId), LaneSpec>,
+    /// By pool.
+    standbys: BTreeMap<String, Standby>,
+    lanes: Lanes,
     /// The first catalog waits for every backend, so that it does not depend on who answers first.
     started: bool,
 }
@@ -32,16 +33,14 @@ struct Member {
     backend: Arc<Backend>,
     /// It has been lost for longer than requests are held.
     given_up: bool,
-    /// No longer configured, and kept until its work is done.
+    /// No longer wanted, and kept until its work is done.
     leaving: bool,
     _watcher: AbortOnDropHandle<()>,
 }
 
-/// One server's claim to hold a model.
-struct Claim<'a> {
-    backend: &'a Arc<Backend>,
-    inventory: Arc<Inventory>,
-    description: Arc<Description>,
+fn new_backend(gateway: &Gateway, config: BackendConfig) -> Arc<Backend> {
+    let id = gateway.dispatcher.with(|scheduler, _| scheduler.add_server(server_spec(&config, 1)));
+    Backend::new(id, config, gateway.workers)
 }
 
 impl Fleet {
@@ -49,45 +48,96 @@ impl Fleet {
     /// been asked for their models. Only then do the old ones leave, so that no model has a gap.
     pub async fn apply(&self, gateway: &Arc<Gateway>) {
         let config = gateway.config.load_full();
-        let joined: Vec<_> =
-            config.backends.iter().filter_map(|wanted| self.admit(gateway, wanted)).collect();
+        let wanted = gateway.discoveries.backends(&config);
+        let unknown: Vec<_> = {
+            let mut state = self.0.lock();
+            wanted.iter().for_each(|wanted| state.admit(gateway, wanted));
+            let backends = state.members.iter().map(|member| member.backend.clone());
+            backends
+                .filter(|backend| !state.started || backend.monitor.health().is_none())
+                .collect()
+        };
         let surveys =
-            futures_util::future::join_all(joined.iter().map(|backend| backend.monitor.survey()));
+            futures_util::future::join_all(unknown.iter().map(|backend| backend.monitor.survey()));
         let _ =
             tokio::time::timeout(2 * config.health.timeout + Duration::from_secs(1), surveys).await;
-
-        let mut state = self.0.lock();
-        let position =
-            |member: &Member| config.backends.iter().position(|wanted| member.is(wanted));
-        state.members.iter_mut().for_each(|member| member.leaving = position(member).is_none());
-        state.members.sort_by_cached_key(position);
-        state.started = true;
-        state.rebuild(gateway);
+        self.0.lock().started = true;
+        self.follow_discovery(gateway);
     }
 
-    /// Returns the backend if it is new.
-    fn admit(&self, gateway: &Arc<Gateway>, wanted: &BackendConfig) -> Option<Arc<Backend>> {
-        let mut state = self.0.lock();
-        if let Some(member) = state.members.iter().find(|member| member.is(wanted)) {
-            member.backend.reconfigure(wanted.clone());
-            return None;
-        }
-        let id =
-            gateway.dispatcher.with(|scheduler, _| scheduler.add_server(server_spec(wanted, 1)));
-        let backend = Backend::new(id, wanted.clone(), gateway.workers);
-        let watcher =
-            AbortOnDropHandle::new(tokio::spawn(backend::watch(gateway.clone(), backend.clone())));
-        state.members.push(Member {
-            backend: backend.clone(),
-            given_up: false,
-            leaving: false,
-            _watcher: watcher,
-        });
-        Some(backend)
+    /// A server that is no longer found leaves at once. If it was the last, a stand-in holds its models.
+    pub fn follow_discovery(&self, gateway: &Arc<Gateway>) {
+        let (wanted, mut state) =
+            (gateway.discoveries.backends(&gateway.config.load()), self.0.lock());
+        wanted.iter().for_each(|wanted| state.admit(gateway, wanted));
+        let position = |member: &Member| wanted.iter().position(|wanted| member.is(wanted));
+        state.members.iter_mut().for_each(|member| member.leaving = position(member).is_none());
+        state.members.sort_by_cached_key(position);
+        state.rebuild(gateway);
     }
 
     pub fn rebuild(&self, gateway: &Gateway) {
         self.0.lock().rebuild(gateway);
+    }
+
+    /// Also one that is leaving.
+    pub fn server_named(&self, name: &str) -> Option<ServerId> {
+        self.0
+            .lock()
+            .members
+            .iter()
+            .map(|member| &member.backend)
+            .find(|backend| backend.name == name)
+            .map(|backend| backend.id)
+    }
+
+    /// Takes the stored models of pools that have no server to say otherwise.
+    pub fn remember(&self, gateway: &Gateway, stored: &BTreeMap<String, Remembered>) {
+        let mut state = self.0.lock();
+        state.follow_pools(gateway);
+        for (name, standby) in state
+            .standbys
+            .iter()
+            .filter(|(_, standby)| standby.since.is_some() && !standby.is_unsaved)
+        {
+            let stored =
+                stored.get(name).filter(|_| standby.backend.config.load().pool.scales_from_zero);
+            if let Some(inventory) = stored.and_then(|stored| stored.inventory().ok()) {
+                standby.backend.monitor.assume(inventory);
+            }
+        }
+        state.rebuild(gateway);
+    }
+
+    /// The models of pools that scale from zero, where they have changed since this was last asked.
+    pub fn take_unsaved(&self) -> BTreeMap<String, Remembered> {
+        let mut state = self.0.lock();
+        let changed = state.standbys.iter_mut().filter_map(|(name, standby)| {
+            let is_due = standby.backend.config.load().pool.scales_from_zero
+                && std::mem::take(&mut standby.is_unsaved);
+            is_due.then(|| (name.clone(), Remembered::from(&*standby.backend.monitor.inventory())))
+        });
+        changed.collect()
+    }
+
+    /// Whether the pool would stay empty for good, since nobody can ask for models that are not known.
+    pub fn awaits_first_server(&self, pool: &Pool) -> bool {
+        let is_blank = |standby: &Standby| standby.backend.monitor.inventory().ready.is_empty();
+        pool.scales_from_zero && self.0.lock().standbys.get(&pool.name).is_none_or(is_blank)
+    }
+
+    /// Ends the hold of pools that have been empty for too long. Call it now and then.
+    pub fn follow_standbys(&self, gateway: &Gateway) {
+        let (hold, mut state, mut has_changed) =
+            (gateway.config.load().scheduling.hold, self.0.lock(), false);
+        for standby in state.standbys.values_mut() {
+            let is_over = standby.since.is_some_and(|since| since.elapsed() >= hold)
+                && !standby.backend.config.load().pool.scales_from_zero;
+            has_changed |= std::mem::replace(&mut standby.given_up, is_over) != is_over;
+        }
+        if has_changed {
+            state.rebuild(gateway);
+        }
     }
 
     /// Called after each probe: drops a server's models when the hold is over, restores them
@@ -124,196 +174,67 @@ impl Member {
 }
 
 impl State {
+    fn admit(&mut self, gateway: &Arc<Gateway>, wanted: &BackendConfig) {
+        if let Some(member) = self.members.iter().find(|member| member.is(wanted)) {
+            return member.backend.reconfigure(wanted.clone());
+        }
+        let backend = new_backend(gateway, wanted.clone());
+        let watcher =
+            AbortOnDropHandle::new(tokio::spawn(backend::watch(gateway.clone(), backend.clone())));
+        self.members.push(Member { backend, given_up: false, leaving: false, _watcher: watcher });
+    }
+
+    /// Gives a stand-in to each pool that can be empty. Returns those of pools that have gone.
+    fn follow_pools(&mut self, gateway: &Gateway) -> Vec<Standby> {
+        let mut before = std::mem::take(&mut self.standbys);
+        for pool in gateway
+            .config
+            .load()
+            .pools
+            .iter()
+            .filter(|pool| pool.discovery.is_some() || pool.scales_from_zero)
+        {
+            let [grpc, http, metrics] =
+                [(); 3].map(|()| HostPort::from(SocketAddr::from(([0; 4], 0))));
+            let config = BackendConfig { pool: pool.clone(), grpc, http, metrics, gpus: pool.gpus };
+            let mut standby = before.remove(&pool.name).unwrap_or_else(|| Standby {
+                backend: new_backend(gateway, config.clone()),
+                since: None,
+                given_up: false,
+                is_unsaved: false,
+            });
+            standby.backend.reconfigure(config);
+            // A server that died is still listed for a while, and must not double the hold.
+            let counts =
+                |member: &&Member| !member.leaving && !(member.given_up && pool.scales_from_zero);
+            let own = self.members.iter().filter(counts).map(|member| &member.backend);
+            let own = own.filter(|backend| backend.config.load().pool.index == pool.index);
+            let held = own
+                .map(|backend| backend.monitor.inventory())
+                .filter(|inventory| !inventory.ready.is_empty());
+            standby.follow(&held.collect::<Vec<_>>());
+            self.standbys.insert(pool.name.clone(), standby);
+        }
+        before.into_values().collect()
+    }
+
     fn rebuild(&mut self, gateway: &Gateway) {
         if !self.started {
             return;
         }
-        let (config, previous) = (gateway.config.load(), gateway.catalog.load_full());
-        let mut catalog = Catalog::default();
-        let mut claims: BTreeMap<ModelKey, Vec<Claim>> = BTreeMap::new();
-        for Member { backend, given_up, .. } in self.members.iter().filter(|member| !member.leaving)
-        {
-            let (inventory, configured) = (backend.monitor.inventory(), backend.config.load());
-            let spec = server_spec(&configured, inventory.gpus());
-            gateway.dispatcher.with(|scheduler, now| scheduler.set_server(now, backend.id, spec));
-            catalog.backends.push(backend.clone());
-            for (name, version) in &inventory.unready {
-                catalog
-                    .models
-                    .entry(name.clone())
-                    .or_default()
-                    .unready
-                    .push((version.clone(), spec.pool));
-            }
-            for (key, description) in &inventory.ready {
-                if *given_up {
-                    catalog
-                        .models
-                        .entry(key.0.clone())
-                        .or_default()
-                        .lost
-                        .push((key.1.clone(), spec.pool));
-                } else {
-                    let claim = Claim {
-                        backend,
-                        inventory: inventory.clone(),
-                        description: description.clone(),
-                    };
-                    claims.entry(key.clone()).or_default().push(claim);
-                }
-            }
-        }
-
-        let mut lanes = HashMap::new();
-        for (key, claims) in claims {
-            let agreed = settle(&key, claims, &previous, &mut catalog);
-            let (version, specs) = assemble(gateway, &config, &previous, key, agreed);
-            lanes.extend(
-                version
-                    .holders
-                    .iter()
-                    .zip(specs)
-                    .map(|(holder, spec)| ((holder.backend.id, version.id), spec)),
-            );
-            let version = Arc::new(version);
-            gateway.dispatcher.set_holders(&version);
-            catalog.models.entry(version.name.clone()).or_default().ready.push(version);
-        }
-        self.publish(gateway, &previous, catalog, lanes);
-    }
-
-    /// Lanes open before the catalog leads to them, and close after it has stopped.
-    fn publish(
-        &mut self,
-        gateway: &Gateway,
-        previous: &Catalog,
-        catalog: Catalog,
-        lanes: HashMap<(ServerId, ModelId), LaneSpec>,
-    ) {
-        let set = |(server, model), spec| {
-            gateway.dispatcher.with(|scheduler, now| scheduler.set_lane(now, server, model, spec))
-        };
-        lanes
-            .iter()
-            .filter(|(key, spec)| self.lanes.get(key) != Some(spec))
-            .for_each(|(&key, &spec)| set(key, Some(spec)));
-        gateway.catalog.store(Arc::new(catalog));
-
-        let leaving: HashSet<_> = self
+        let gone = self.follow_pools(gateway);
+        let staying = self
             .members
             .iter()
-            .filter(|member| member.leaving)
-            .map(|member| member.backend.id)
+            .filter(|member| !member.leaving)
+            .map(|member| (&member.backend, member.given_up));
+        let standing_in = self.standbys.values().filter(|standby| standby.since.is_some());
+        let servers: Vec<_> = staying
+            .chain(standing_in.map(|standby| (&standby.backend, standby.given_up)))
             .collect();
-        let served: HashSet<_> = lanes.keys().map(|&(_, model)| model).collect();
-        for &(server, model) in self.lanes.keys().filter(|key| !lanes.contains_key(key)) {
-            match leaving.contains(&server) {
-                // Its open sequences may finish.
-                true => gateway
-                    .dispatcher
-                    .with(|scheduler, now| scheduler.drain_lane(now, server, model)),
-                false => set((server, model), None),
-            }
-        }
-        for version in previous
-            .models
-            .values()
-            .flat_map(|model| &model.ready)
-            .filter(|version| !served.contains(&version.id))
-        {
-            tracing::info!(
-                model = version.name,
-                version = version.version.as_str(),
-                "the model is no longer served"
-            );
-            gateway.dispatcher.remove_model(version.id);
-        }
-        self.lanes = lanes;
-    }
-}
-
-/// Keeps the claims that agree, and reports the others.
-fn settle<'a>(
-    key: &ModelKey,
-    claims: Vec<Claim<'a>>,
-    previous: &Catalog,
-    catalog: &mut Catalog,
-) -> Vec<Claim<'a>> {
-    let votes: Vec<_> = claims.iter().map(|claim| claim.description.signature()).collect();
-    let in_service = previous.find(key).map(|version| version.description().signature());
-    let Some(elected) = elect(&votes, in_service.as_ref()) else { return claims };
-    let mut agreed = Vec::new();
-    for (claim, vote) in claims.into_iter().zip(&votes) {
-        if vote == elected {
-            agreed.push(claim);
-            continue;
-        }
-        if !previous
-            .conflicts
-            .iter()
-            .any(|(known, backend)| known == key && backend.id == claim.backend.id)
-        {
-            tracing::warn!(
-                backend = claim.backend.name,
-                model = key.0,
-                version = key.1.as_str(),
-                found = vote.to_string(),
-                expected = elected.to_string(),
-                "the backend is left out for this model: its signature differs from the others'"
-            );
-        }
-        catalog.conflicts.push((key.clone(), claim.backend.clone()));
-    }
-    agreed
-}
-
-fn assemble(
-    gateway: &Gateway,
-    config: &Config,
-    previous: &Catalog,
-    key: ModelKey,
-    claims: Vec<Claim>,
-) -> (ModelVersion, Vec<LaneSpec>) {
-    let before = previous.find(&key);
-    let (name, version) = key;
-    let id = before.map(|before| before.id).unwrap_or_else(|| {
-        tracing::info!(model = name, version = version.as_str(), "the model is served");
-        gateway.dispatcher.with(|scheduler, _| scheduler.add_model())
-    });
-    let specs: Vec<_> = claims
-        .iter()
-        .map(|claim| claim.description.lane_spec(&|step| Some(claim.inventory.part(step)?.1)))
-        .collect();
-    let holders = claims.into_iter().map(|Claim { backend, description, .. }| {
-        let pool = backend.config.load().pool.clone();
-        let metrics = gateway.metrics.for_lane(&pool.name, &backend.name, &name);
-        Arc::new(Holder { backend: backend.clone(), pool, description, metrics })
-    });
-    let holders: Vec<_> = holders.collect();
-    let rule = config.rule(&name);
-    let version = ModelVersion {
-        id,
-        pools: Pools(
-            holders.iter().fold(0, |bits, holder| bits | 1 << holder.pool.index)
-                & rule.affinity.allowed.0,
-        ),
-        rule,
-        has_batch_dimension: specs.iter().any(|spec| spec.max_batch > 0),
-        has_variable_shapes: holders.iter().any(|holder| holder.description.has_variable_shapes()),
-        may_keep_state: specs.iter().any(|spec| spec.sequences.is_some())
-            || holders.iter().any(|holder| holder.description.config.is_none()),
-        metrics: gateway.metrics.for_model(&name),
-        holders,
-        name,
-        version,
-    };
-    (version, specs)
-}
-
-fn server_spec(config: &BackendConfig, reported_gpus: u32) -> ServerSpec {
-    ServerSpec {
-        pool: config.pool.index,
-        gpus: config.gpus.unwrap_or(reported_gpus),
-        fixed_window: config.pool.window,
+        let leaving =
+            self.members.iter().filter(|member| member.leaving).map(|member| member.backend.id);
+        self.lanes.rebuild(gateway, &servers, &leaving.collect());
+        gone.iter().for_each(|standby| gateway.dispatcher.remove_server(standby.backend.id));
     }
 }

@@ -2,12 +2,15 @@
 
 mod election;
 mod fleet;
+mod publish;
+mod standby;
 mod version;
 mod view;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 pub use fleet::Fleet;
+pub use standby::Remembered;
 use tidegate_scheduler::{ModelId, Pools};
 pub use version::{Version, leading_integer};
 pub use view::View;
@@ -25,6 +28,8 @@ pub struct Catalog {
     pub models: BTreeMap<String, Model>,
     /// In the order of the configuration.
     pub backends: Vec<Arc<Backend>>,
+    /// Stand-ins for the pools that have no server.
+    pub standbys: Vec<Arc<Backend>>,
     /// Servers that are left out for a model, because their signature differs.
     pub conflicts: Vec<(ModelKey, Arc<Backend>)>,
 }
@@ -52,6 +57,8 @@ pub struct ModelVersion {
     pub has_variable_shapes: bool,
     /// Whether a sequence id means anything to it.
     pub may_keep_state: bool,
+    /// How long its servers keep an idle sequence, if they say.
+    pub sequence_idle: Option<std::time::Duration>,
     pub metrics: Arc<ModelMetrics>,
 }
 

@@ -49,6 +49,17 @@ impl View {
             .filter(|backend| self.pools.contains(backend.config.load().pool.index))
     }
 
+    pub fn has_extension(&self, name: &str) -> bool {
+        let standbys = self
+            .catalog
+            .standbys
+            .iter()
+            .filter(|backend| self.pools.contains(backend.config.load().pool.index));
+        self.backends()
+            .chain(standbys)
+            .any(|backend| backend.monitor.inventory().has_extension(name))
+    }
+
     /// The version that a request means, or the error that one Triton with all the models would give.
     pub fn resolve(&self, name: &str, version: &str) -> Result<&Arc<ModelVersion>, Status> {
         let find = |text: &str| {

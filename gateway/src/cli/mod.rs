@@ -32,16 +32,25 @@ pub struct ServeOptions {
     /// The least important messages to log: error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     pub log_level: tracing::Level,
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    /// One object per line
+    Json,
 }
 
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let result = match Command::parse_from(arguments) {
         Command::Serve(options) => {
-            log_to_stderr(options.log_level);
+            log_to_stderr(options.log_level, options.log_format);
             serve::until_signalled(options)
         }
         Command::Check(source) => {
-            log_to_stderr(tracing::Level::WARN);
+            log_to_stderr(tracing::Level::WARN, LogFormat::Text);
             check(&source)
         }
         Command::Remote(command) => remote::run(command),
@@ -55,9 +64,13 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     }
 }
 
-fn log_to_stderr(level: tracing::Level) {
+fn log_to_stderr(level: tracing::Level, kind: LogFormat) {
     use tracing_subscriber::{filter::Targets, prelude::*};
     let format = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
+    let format = match kind {
+        LogFormat::Text => format.boxed(),
+        LogFormat::Json => format.json().flatten_event(true).boxed(),
+    };
     tracing_subscriber::registry()
         .with(Targets::new().with_target("tidegate", level))
         .with(format)
@@ -76,6 +89,12 @@ fn check(source: &Source) -> anyhow::Result<()> {
     for backend in &config.backends {
         println!("pool {}: grpc {}, http {}", backend.pool.name, backend.grpc, backend.http);
     }
+    for (pool, source) in
+        config.pools.iter().filter_map(|pool| Some((pool, pool.discovery.as_ref()?)))
+    {
+        println!("pool {}: {source}", pool.name);
+    }
+    config.replicas.iter().for_each(|replicas| println!("replicas: {replicas:?}"));
     for rules in config.tenants.iter().filter(|_| config.identities.is_some()) {
         let (name, spec) = (&rules.name, rules.spec);
         let cap = spec.cap.map_or("none".into(), |cap| cap.to_string());

@@ -35,6 +35,8 @@ pub struct File {
     pub admin: Admin,
     pub issuers: Tables<Issuer>,
     pub tenants: Tables<Tenant>,
+    pub replicas: Option<Replicas>,
+    pub telemetry: Telemetry,
 }
 
 #[derive(Default, Deserialize)]
@@ -125,6 +127,39 @@ pub struct Pool {
     pub models: Vec<String>,
     pub tls: Option<ClientTls>,
     pub exempt_from_caps: bool,
+    pub dns: Option<Spanned<String>>,
+    pub refresh: Option<Spanned<Span>>,
+    pub file: Option<PathBuf>,
+    pub kubernetes: Option<Service>,
+    pub gpus: Option<NonZeroU32>,
+    pub scale_from_zero: bool,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields, expecting = "a table such as { service = \"triton\" }")]
+pub struct Service {
+    pub service: String,
+    pub namespace: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with `valkey`")]
+pub struct Replicas {
+    pub valkey: Spanned<String>,
+    pub username: Option<String>,
+    pub password_file: Option<Spanned<PathBuf>>,
+    pub tls: Option<ClientTls>,
+    pub prefix: Option<String>,
+    pub count: Option<std::num::NonZeroU16>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Telemetry {
+    pub otlp: Option<Spanned<String>>,
+    pub ca: Option<Spanned<PathBuf>>,
+    pub sample: Option<Spanned<f64>>,
+    pub service_name: Option<String>,
 }
 
 pub struct Backend(pub BackendTable);

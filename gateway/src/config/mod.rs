@@ -5,6 +5,7 @@ mod endpoints;
 mod error;
 mod file;
 mod resolve;
+mod services;
 mod tenants;
 #[cfg(test)]
 mod tests;
@@ -17,8 +18,9 @@ use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc, time
 
 pub use address::{HostPort, Url, is_loopback};
 pub use error::{ConfigError, Origin};
-pub use file::Control;
+pub use file::{Control, Service};
 use ipnet::IpNet;
+pub use services::{Discovery, ReplicasConfig, TelemetryConfig};
 pub use tenants::{Amount, TenantRules};
 use tidegate_protos::tls::{Acceptor, Connector};
 use tidegate_scheduler::{Affinity, Settings};
@@ -62,7 +64,7 @@ pub struct Config {
     pub tenants: Vec<Arc<TenantRules>>,
     /// `None` if everyone is anonymous.
     pub identities: Option<Identities>,
-    pools: Vec<Arc<Pool>>,
+    pub pools: Vec<Arc<Pool>>,
     /// In the order in which they were written.
     pub backends: Vec<BackendConfig>,
     pub models: BTreeMap<String, ModelRule>,
@@ -71,6 +73,8 @@ pub struct Config {
     pub health: HealthChecks,
     pub limits: Limits,
     pub trace_file: Option<(PathBuf, Origin)>,
+    pub replicas: Option<ReplicasConfig>,
+    pub telemetry: Option<TelemetryConfig>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -111,6 +115,10 @@ pub struct Pool {
     pub grpc_tls: Option<Arc<Connector>>,
     pub http_tls: Option<Arc<Connector>>,
     is_exempt: bool,
+    pub discovery: Option<Discovery>,
+    /// Of each server, unless its own table says otherwise.
+    pub gpus: Option<u32>,
+    pub scales_from_zero: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -187,6 +195,8 @@ pub fn fuzz(data: &[u8]) {
             || !file.issuers.0.is_empty()
             || file.admin.listen.is_some()
             || file.admin.tls.is_some()
+            || file.replicas.is_some()
+            || file.telemetry.otlp.is_some()
             || file.pools.0.iter().any(|(_, pool)| pool.tls.is_some())
             || file.tenants.0.iter().any(|(_, tenant)| !tenant.token_files.is_empty())
     };

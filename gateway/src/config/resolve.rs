@@ -87,6 +87,8 @@ pub fn resolve(
             .trace
             .file
             .map(|path| (text.beside(path.get_ref()), text.origin(path.span()))),
+        replicas: file.replicas.map(|table| resolver.replicas(table)).transpose()?,
+        telemetry: resolver.telemetry(file.telemetry)?,
         pools: resolver.pools,
         backends: resolver.backends,
     })
@@ -125,14 +127,15 @@ impl Resolver<'_> {
                 &origin,
             )?;
         }
-        if let Some((pool, origin)) = origins
-            .iter()
-            .find(|(pool, _)| self.backends.iter().all(|b| b.pool.index != pool.index))
-        {
+        if let Some((pool, origin)) = origins.iter().find(|(pool, _)| {
+            pool.discovery.is_none() && self.backends.iter().all(|b| b.pool.index != pool.index)
+        }) {
             let error = origin.error(format_args!("pool `{}` has no backends", pool.name));
-            return Err(error.fix("add backends = [\"HOST:8001\"]"));
+            return Err(
+                error.fix("add backends = [\"HOST:8001\"], or `dns`, `file` or `kubernetes`")
+            );
         }
-        if self.backends.is_empty() {
+        if self.pools.is_empty() {
             let origin = if self.source.config.is_some() {
                 self.text.origin(0..0)
             } else {
@@ -161,7 +164,23 @@ impl Resolver<'_> {
         let http_tls =
             grpc_tls.clone().filter(|_| table.tls.as_ref().is_some_and(|tls| !tls.plain_http));
         let (name, models, is_exempt) = (name.into(), table.models.clone(), table.exempt_from_caps);
-        let pool = Arc::new(Pool { name, index, window, models, grpc_tls, http_tls, is_exempt });
+        let (discovery, gpus, scales_from_zero) = (
+            self.discovery(table, origin)?,
+            table.gpus.map(NonZeroU32::get),
+            table.scale_from_zero,
+        );
+        let pool = Arc::new(Pool {
+            name,
+            index,
+            window,
+            models,
+            grpc_tls,
+            http_tls,
+            is_exempt,
+            discovery,
+            gpus,
+            scales_from_zero,
+        });
         self.pools.push(pool.clone());
         Ok(pool)
     }
@@ -188,7 +207,7 @@ impl Resolver<'_> {
             pool: pool.clone(),
             http: table.http.as_deref().map_or(Ok(grpc.neighbour(-1)), parse)?,
             metrics: table.metrics.as_deref().map_or(Ok(grpc.neighbour(1)), parse)?,
-            gpus: table.gpus.map(NonZeroU32::get),
+            gpus: table.gpus.map(NonZeroU32::get).or(pool.gpus),
             grpc,
         });
         Ok(())

@@ -36,14 +36,12 @@ pub fn server_metadata(client: &Client) -> ServerMetadataResponse {
         ("logging", allowed.settings),
     ];
     let view = client.view();
-    let is_offered =
-        |name| view.backends().any(|backend| backend.monitor.inventory().has_extension(name));
     ServerMetadataResponse {
         name: "tidegate".into(),
         version: env!("CARGO_PKG_VERSION").into(),
         extensions: extensions
             .into_iter()
-            .filter(|&(name, works)| works && is_offered(name))
+            .filter(|&(name, works)| works && view.has_extension(name))
             .map(|(name, _)| name.into())
             .collect(),
     }

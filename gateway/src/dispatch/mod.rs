@@ -18,7 +18,6 @@ pub use flight::Flight;
 use flight::Landing;
 pub use outcome::Ending;
 pub use report::{Report, Transport};
-use slotmap::Key;
 use tidegate_protos::{
     Code, Status,
     grpc::CallError,
@@ -31,13 +30,13 @@ use crate::{
     catalog::{Holder, ModelVersion},
     client::Client,
     control,
+    identity::digest,
+    metrics::Fate,
+    telemetry::Span,
 };
 
 /// How often a request looks its model up again because the version has gone meanwhile.
 const LOOKUPS: u32 = 4;
-
-/// Bytes of a sequence id that are kept. Longer ids that share them share a server, which is harmless.
-const SEQUENCE_KEY: usize = 256;
 
 /// How one protocol sends a request to a server.
 pub trait Exchange: Send + Sync + 'static {
@@ -81,6 +80,8 @@ pub struct Job {
     /// When its headers came, from which `timeout` counts.
     pub began: Instant,
     pub timeout: Option<Duration>,
+    /// Set if it is traced.
+    pub span: Option<Box<Span>>,
 }
 
 pub struct Served<E: Exchange> {
@@ -115,8 +116,29 @@ pub async fn serve<E: Exchange>(client: &Client, job: Job, exchange: E) -> Serve
         {
             break (Err(Failure { status: report.explain(why), admitted: true }), None);
         }
+        let shared_step = client
+            .gateway
+            .replicas
+            .as_ref()
+            .and_then(|replicas| Some((replicas, request.step.clone()?)));
+        let (turn, is_pinned) = match &shared_step {
+            Some((replicas, step)) => {
+                Some(Box::pin(replicas.before_step(&client.gateway, &model, step)).await).unzip()
+            }
+            None => (None, None),
+        };
         let mut flight = Flight::new(client, model, request, exchange.clone());
-        let status = match flight.land(&mut report, gate).await {
+        drop(turn);
+        let landing = flight.land(&mut report, gate).await;
+        if let (Some((replicas, step)), Some(model), Some((holder, _))) =
+            (&shared_step, &report.model, &report.attempt)
+        {
+            let has_state = report.fate == Fate::Ok || step.start && report.fate == Fate::Error;
+            let unpinned_on =
+                (has_state && is_pinned == Some(false)).then_some(holder.backend.name.as_str());
+            Box::pin(replicas.after_step(model, step, unpinned_on)).await;
+        }
+        let status = match landing {
             Landing::Answered(reply) => break (Ok(reply), None),
             Landing::Streaming(reply) => break (Ok(reply), Some(flight)),
             Landing::Clogged => continue,
@@ -173,13 +195,15 @@ fn describe(client: &Client, model: &ModelVersion, report: &Report) -> Request {
         head.rows.filter(|_| model.has_batch_dimension).unwrap_or(1).clamp(1, u32::MAX.into())
             as u32;
     let step = head.sequence_id.as_ref().filter(|_| model.may_keep_state).map(|id| {
-        let tenant = client.tenant.id.data().as_ffi().to_be_bytes();
-        let key = match id {
-            SequenceId::Number(number) => [&tenant[..], b"n", &number.to_be_bytes()[..]].concat(),
-            SequenceId::Text(text) => {
-                [&tenant[..], b"t", &text.as_bytes()[..text.len().min(SEQUENCE_KEY)]].concat()
-            }
+        let (kind, id) = match id {
+            SequenceId::Number(number) => ("number", number.to_string()),
+            SequenceId::Text(text) => ("text", text.clone()),
         };
+        // By names, so that every replica has the same key.
+        let key = digest(
+            format!("{:?}", (&client.tenant.name, &model.name, model.version.as_str(), kind, id))
+                .as_bytes(),
+        );
         Step { key: key.into(), start: head.sequence_start, end: head.sequence_end }
     });
     let priority = Some(head.priority).filter(|&priority| priority > 0);

@@ -1,6 +1,6 @@
 //! Makes one attempt, and names its result in the scheduler's terms.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tidegate_protos::{Code, Status, grpc::CallError};
 use tidegate_scheduler::{Health, Outcome};
@@ -23,6 +23,30 @@ pub struct Attempted<R> {
     pub error: Option<Status>,
 }
 
+/// When a deadline passes inside Triton, it ends the call several times over. That breaks HTTP/2's
+/// rules, and the connection with all its calls. So the gateway gives up just before.
+fn patience(leg: &Leg) -> Option<Duration> {
+    leg.timeout.map(|timeout| timeout - (timeout / 10).min(Duration::from_millis(25)))
+}
+
+async fn until_deadline<T>(
+    leg: &Leg,
+    sent: Instant,
+    call: impl Future<Output = Result<T, CallError>>,
+) -> Result<T, CallError> {
+    let expired = async {
+        match patience(leg).and_then(|patience| sent.checked_add(patience)) {
+            Some(at) => Box::pin(tokio::time::sleep_until(at.into())).await,
+            None => std::future::pending().await,
+        }
+    };
+    tokio::select! {
+        biased;
+        result = call => result,
+        () = expired => Err(CallError::Broken("its deadline has passed".into())),
+    }
+}
+
 pub async fn attempt<E: Exchange>(
     gateway: &Gateway,
     exchange: &E,
@@ -36,13 +60,13 @@ pub async fn attempt<E: Exchange>(
         |outcome, status| Attempted { reply: Err(status), outcome: Some(outcome), error: None };
     let mut result = match on_trial && is_down().await {
         true => Err(CallError::Unsent("it is down".into())),
-        false => exchange.send(&leg).await,
+        false => until_deadline(&leg, sent, exchange.send(&leg)).await,
     };
     // After GOAWAY a new connection will do, and a sequence has no other server to go to.
     if leg.model.may_keep_state && matches!(result, Err(CallError::Unsent(_))) && !is_down().await {
-        result = Box::pin(exchange.send(&leg)).await;
+        result = Box::pin(until_deadline(&leg, sent, exchange.send(&leg))).await;
     }
-    let is_late = || leg.timeout.is_some_and(|timeout| sent.elapsed() >= timeout);
+    let is_late = || patience(&leg).is_some_and(|patience| sent.elapsed() >= patience);
     let error = match result {
         Ok((reply, Ending::Streaming)) => {
             return Attempted { reply: Ok(reply), outcome: None, error: None };
@@ -70,7 +94,6 @@ pub async fn attempt<E: Exchange>(
             };
         }
         Err(error @ CallError::TooLarge(_)) => return failed(Outcome::Invalid, error.into()),
-        // A server resets a call whose deadline has passed.
         Err(_) if is_late() => {
             return failed(Outcome::Expired, deadline_exceeded("Deadline Exceeded".into()));
         }

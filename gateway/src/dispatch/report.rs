@@ -18,6 +18,8 @@ use crate::{
     tenants::{self, Tenant, Usage},
 };
 
+const NEAR_DEADLINE: f32 = 0.8;
+
 #[derive(Clone, Copy, Debug)]
 pub enum Transport {
     Grpc,
@@ -203,6 +205,17 @@ impl Drop for Report {
             Usage { requests: 1, request_bytes, reply_bytes, wait_seconds, gpu_seconds: 0.0 };
         let pool = self.attempt.as_ref().map(|(holder, _)| &*holder.pool);
         self.gateway.usage.add(&self.tenant, self.model.as_deref(), pool, usage);
+        if self
+            .job
+            .timeout
+            .is_some_and(|timeout| now - self.job.began > timeout.mul_f32(NEAR_DEADLINE))
+            || self.error.as_ref().is_some_and(|status| status.code == Code::DEADLINE_EXCEEDED)
+        {
+            metrics.near_deadline.inc();
+        }
+        if let Some(span) = &self.job.span {
+            self.gateway.telemetry.record(span, self, now, &self.gateway.metrics);
+        }
         self.gateway.tracer.record(self, now, &self.gateway.metrics);
     }
 }

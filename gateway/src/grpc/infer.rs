@@ -98,7 +98,7 @@ pub fn scan(body: &Body) -> Result<RequestHead, Status> {
 }
 
 pub async fn unary(
-    Call { client, headers, began, timeout }: Call,
+    Call { client, mut headers, began, timeout }: Call,
     reader: Reader,
     mut writer: Writer,
 ) {
@@ -110,6 +110,8 @@ pub async fn unary(
             transport: Transport::Grpc,
             began,
             timeout,
+            span: crate::telemetry::begin(&client.gateway, &headers)
+                .inspect(|span| span.pass_on(&mut headers)),
         };
         let outbound = Outbound::new(&client, &job.head, headers, body);
         let Served { reply, report, .. } = dispatch::serve(&client, job, outbound).await;

@@ -143,6 +143,7 @@ impl Relay<'_> {
             transport: Transport::Stream,
             began: self.call.began,
             timeout: self.call.timeout,
+            span: crate::telemetry::begin(&self.call.client.gateway, &self.call.headers),
         }
     }
 

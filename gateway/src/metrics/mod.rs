@@ -63,6 +63,7 @@ pub struct ModelMetrics {
     requests: [[IntCounter; 4]; 3],
     queue_seconds: Histogram,
     backend_seconds: Histogram,
+    pub near_deadline: IntCounter,
 }
 
 pub struct LaneMetrics {
@@ -169,9 +170,7 @@ impl Metrics {
 
     pub fn for_lane(&self, pool: &str, backend: &str, model: &str) -> Arc<LaneMetrics> {
         let labels = [("pool", pool), ("backend", backend), ("model", model)];
-        shared(&self.lanes, labels.map(|(_, value)| value.into()), || LaneMetrics {
-            requests: counter("backend_requests_total", "Attempts sent to a server.", &labels),
-        })
+        shared(&self.lanes, labels.map(|(_, value)| value.into()), || LaneMetrics::new(&labels))
     }
 
     pub fn count_dispatch(&self, dispatch: &Dispatch) {
@@ -196,6 +195,14 @@ impl Metrics {
     }
 }
 
+impl LaneMetrics {
+    pub fn new(labels: &[(&str, &str)]) -> LaneMetrics {
+        LaneMetrics {
+            requests: counter("backend_requests_total", "Attempts sent to a server.", labels),
+        }
+    }
+}
+
 impl ModelMetrics {
     fn new(model: &str) -> ModelMetrics {
         let histogram = |name, help| {
@@ -210,6 +217,11 @@ impl ModelMetrics {
         ModelMetrics {
             requests: Transport::NAMES
                 .map(|protocol| Fate::NAMES.map(|outcome| requests(protocol, outcome))),
+            near_deadline: counter(
+                "requests_near_deadline_total",
+                "Requests that took over 80% of their time limit, or missed it.",
+                &[("model", model)],
+            ),
             queue_seconds: histogram(
                 "queue_seconds",
                 "Time from a request's arrival to its last dispatch.",

@@ -37,6 +37,7 @@ fn collect(gateway: &Gateway) -> Registry {
         model.requests.iter().flatten().for_each(|counter| add(&registry, counter));
         add(&registry, &model.queue_seconds);
         add(&registry, &model.backend_seconds);
+        add(&registry, &model.near_deadline);
     }
     metrics
         .lanes
@@ -45,6 +46,7 @@ fn collect(gateway: &Gateway) -> Registry {
         .filter_map(Weak::upgrade)
         .for_each(|lane| add(&registry, &lane.requests));
     add_state(&registry, gateway);
+    add_pools(&registry, gateway);
     super::tenants::add_tenants(&registry, gateway);
     registry
 }
@@ -63,6 +65,42 @@ pub fn gauge(
 
 pub fn flag(is_set: bool) -> f64 {
     u8::from(is_set).into()
+}
+
+fn add_pools(registry: &Registry, gateway: &Gateway) {
+    let by_pool = |name, help| gauge(registry, name, help, &["pool"]);
+    let gpus = by_pool("pool_gpus", "GPUs of the pool's servers that take work.");
+    let in_use =
+        by_pool("pool_gpus_in_use", "GPUs used through this gateway over the last second.");
+    let demanded = by_pool("pool_gpus_demanded", "GPUs that this gateway could put to use.");
+    let from_zero =
+        by_pool("pool_scales_from_zero", "Whether having no server is normal for the pool.");
+    let failing = by_pool("discovery_failing", "Whether the pool's last lookup failed.");
+    for pool in crate::admin::status::pools(gateway) {
+        let name = &[pool.name.as_str()];
+        gpus(name, pool.gpus.into());
+        in_use(name, pool.gpus_in_use);
+        demanded(name, pool.gpus_demanded);
+        from_zero(name, flag(pool.scale_from_zero));
+        failing(name, flag(gateway.discoveries.failure(&pool.name).is_some()));
+    }
+    let servers = gauge(
+        registry,
+        "model_servers",
+        "Servers of the model that are up.",
+        &["model", "version"],
+    );
+    for (name, model) in &gateway.catalog.load().models {
+        model.lost.iter().for_each(|(version, _)| servers(&[name, version.as_str()], 0.0));
+        for ready in &model.ready {
+            let up = ready.holders.iter().filter(|holder| holder.backend.monitor.is_up());
+            servers(&[name, ready.version.as_str()], up.count() as f64);
+        }
+    }
+    if let Some(replicas) = &gateway.replicas {
+        gauge(registry, "replicas", "Replicas, as last known.", &[])(&[], replicas.count() as f64);
+        gauge(registry, "valkey_up", "Whether Valkey answers.", &[])(&[], flag(replicas.is_up()));
+    }
 }
 
 fn add_state(registry: &Registry, gateway: &Gateway) {
@@ -106,8 +144,10 @@ fn add_state(registry: &Registry, gateway: &Gateway) {
         });
         waiting(&[&model.name, model.version.as_str()], length as f64);
         for status in lanes {
-            let Some(holder) =
-                model.holders.iter().find(|holder| holder.backend.id == status.server)
+            let Some(holder) = model
+                .holders
+                .iter()
+                .find(|holder| holder.backend.id == status.server && !holder.backend.is_standby())
             else {
                 continue;
             };

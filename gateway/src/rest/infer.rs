@@ -116,6 +116,8 @@ pub async fn serve(
         transport: Transport::Http,
         began,
         timeout: None,
+        span: crate::telemetry::begin(&client.gateway, &headers)
+            .inspect(|span| span.pass_on(&mut headers)),
     };
     Ok(match action {
         ModelAction::Infer => {

@@ -55,13 +55,26 @@ async fn serve(source: &Source, workers: usize) -> anyhow::Result<()> {
     let config = Arc::new(Config::load(source, None, &watched)?);
     raise_file_limit(config.limits.connections);
     let gateway = Gateway::new(config.clone(), workers, Admin::open(&config)?);
-    admin::restore(&gateway);
+    admin::restore(&gateway).await;
     let workers = Workers::start(&gateway)?;
     let mut applied = Applied { listeners: Listeners::new(workers.clone()), _issuers: None };
     let dispatcher = gateway.dispatcher.clone();
     tokio::spawn(async move { dispatcher.run_clock().await });
+    if let Some(replicas) = &gateway.replicas {
+        crate::tenants::share_aliases(&replicas.valkey.config);
+        // The admin's changes must hold from the first request.
+        let (mut course, gateway) = (Default::default(), gateway.clone());
+        replicas.exchange(&gateway, &mut course).await;
+        tokio::spawn(async move {
+            if let Some(replicas) = &gateway.replicas {
+                replicas.follow(&gateway, course).await;
+            }
+        });
+    }
     apply(&gateway, &mut applied, config).await?;
     tokio::spawn(admin::keep_house(gateway.clone()));
+    let exporter = gateway.clone();
+    tokio::spawn(async move { exporter.telemetry.export(&exporter).await });
 
     loop {
         tokio::select! {
@@ -82,7 +95,7 @@ async fn serve(source: &Source, workers: usize) -> anyhow::Result<()> {
         () = stop() => tracing::warn!("requests were cut off by a second signal"),
     }
     gateway.tracer.write_to(None);
-    admin::save_usage(&gateway).await;
+    tokio::join!(admin::save(&gateway), gateway.telemetry.flush(&gateway));
     Ok(())
 }
 
@@ -112,6 +125,7 @@ async fn apply(
     // New servers may take seconds to answer, and a withdrawn credential must not wait for them.
     applied.listeners.update_endpoints(&config);
     gateway.identity_epoch.fetch_add(1, Release);
+    gateway.discoveries.apply(gateway).await;
     gateway.fleet.apply(gateway).await;
     for model in
         config.models.keys().filter(|&model| !gateway.catalog.load().models.contains_key(model))

@@ -1,6 +1,6 @@
 //! Servers know a tenant's sequence by another id, which no other tenant can name or guess.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use aws_lc_rs::hmac;
 use prost::Message;
@@ -15,14 +15,22 @@ use tidegate_protos::{
 };
 
 use super::Tenant;
+use crate::config::ReplicasConfig;
 
 const PARAMETER: &str = "sequence_id";
 
-/// Sequences do not outlive the process, so neither need this.
-static SECRET: LazyLock<hmac::Key> = LazyLock::new(|| {
-    hmac::Key::generate(hmac::HMAC_SHA256, &aws_lc_rs::rand::SystemRandom::new())
-        .expect("the system has randomness")
-});
+static SECRET: OnceLock<hmac::Key> = OnceLock::new();
+
+/// Sequences do not outlive a lone gateway, so neither need its key.
+fn secret() -> &'static hmac::Key {
+    SECRET.get_or_init(|| hmac::Key::new(hmac::HMAC_SHA256, &crate::random::<[u8; 32]>()))
+}
+
+/// Replicas must agree on aliases even while Valkey is away, so their key comes from its password.
+pub fn share_aliases(config: &ReplicasConfig) {
+    let seed = format!("sequence aliases {:?}", (&config.prefix, &config.password));
+    let _ = SECRET.set(hmac::Key::new(hmac::HMAC_SHA256, seed.as_bytes()));
+}
 
 #[derive(Clone, Debug)]
 pub struct Alias {
@@ -51,7 +59,7 @@ impl Alias {
     pub fn of(tenant: &Tenant, id: Option<&SequenceId>) -> Option<Box<Alias>> {
         let own = id.filter(|_| tenant.has_others())?.clone();
         let tag =
-            hmac::sign(&SECRET, format!("{}:{}{own}", tenant.name.len(), tenant.name).as_bytes());
+            hmac::sign(secret(), format!("{}:{}{own}", tenant.name.len(), tenant.name).as_bytes());
         let bits = u128::from_le_bytes(*tag.as_ref().first_chunk()?);
         let shown = match &own {
             // Positive as an int64, and too long to stand in a text by chance.

@@ -7,14 +7,14 @@ mod usage;
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
-pub use alias::Alias;
+pub use alias::{Alias, share_aliases};
 use arc_swap::ArcSwap;
 pub use overrides::{Override, Overrides};
 use parking_lot::Mutex;
 pub use seats::{Holder, Seat, Seats};
 use tidegate_protos::Status;
 use tidegate_scheduler::{TenantId, TenantSpec};
-pub use usage::{Ledger, Usage, UsageRow};
+pub use usage::{Ledger, Usage, UsageRow, add_growth};
 
 use crate::{
     config::{Config, TenantRules},

@@ -92,3 +92,27 @@ impl Ledger {
         rows.iter().map(row).collect()
     }
 }
+
+/// `total` with what has been added since `before` to make `now`.
+pub fn add_growth(total: &[UsageRow], before: &[UsageRow], now: &[UsageRow]) -> Vec<UsageRow> {
+    let key = |row: &UsageRow| [&row.tenant, &row.pool, &row.model].map(String::clone);
+    let before: HashMap<_, _> = before.iter().map(|row| (key(row), row.usage)).collect();
+    let mut sums: BTreeMap<_, _> = total.iter().map(|row| (key(row), row.usage)).collect();
+    for row @ UsageRow { usage, .. } in now {
+        let (mut key, old) = (key(row), before.get(&key(row)).copied().unwrap_or_default());
+        if sums.len() >= MAX_ROWS && !sums.contains_key(&key) {
+            key =
+                [row.tenant.split(':').next().unwrap_or_default(), "", "(other)"].map(String::from);
+        }
+        sums.entry(key).or_default().add(Usage {
+            gpu_seconds: usage.gpu_seconds - old.gpu_seconds,
+            requests: usage.requests.saturating_sub(old.requests),
+            request_bytes: usage.request_bytes.saturating_sub(old.request_bytes),
+            reply_bytes: usage.reply_bytes.saturating_sub(old.reply_bytes),
+            wait_seconds: usage.wait_seconds - old.wait_seconds,
+        });
+    }
+    sums.into_iter()
+        .map(|([tenant, pool, model], usage)| UsageRow { tenant, pool, model, usage })
+        .collect()
+}

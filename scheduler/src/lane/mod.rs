@@ -17,6 +17,9 @@ const MERGED_WEIGHT: f64 = 0.5;
 /// In simulations of mixed pools, weights from 0.3 to 0.5 give about the same tail, and 0 a longer one.
 const IDLE_WEIGHT: f64 = 0.3;
 
+/// In windows: half of one is a batch.
+const OVERDRAFT: f64 = 1.5;
+
 /// Seconds. A size is only the client's claim until the request has run.
 const LONGEST_ESTIMATE: f64 = 60.0;
 
@@ -66,6 +69,8 @@ pub struct LaneState {
     /// The timer that will open the lane.
     pub opens_at: Option<Time>,
     fixed_window: Option<u32>,
+    /// Of its window, where other schedulers feed the server too.
+    pub part: f64,
     rows: u64,
     size: f64,
     window: Window,
@@ -94,6 +99,7 @@ impl Lane {
             sequences: 0,
             opens_at: None,
             fixed_window: None,
+            part: 1.0,
             rows: 0,
             size: 0.0,
             window: Window::default(),
@@ -130,15 +136,17 @@ impl Lane {
         self.max_batch = self.state.spec.max_batch;
         self.instances = self.state.spec.instances.max(1);
         self.own_share = 0.5 + 0.5 / f64::from(self.instances);
-        self.state.fixed_window = server.fixed_window;
+        self.state.fixed_window =
+            server.fixed_window.map(|rows| (f64::from(rows) * self.state.part).ceil() as u32);
         self.state.observer.round_trip = round_trip;
         self.relearn();
     }
 
     fn relearn(&mut self) {
         let state = &mut *self.state;
-        let evidence = state.observer.evidence();
-        state.window = Window::new(&state.spec, &evidence);
+        let mut evidence = state.observer.evidence();
+        evidence.largest_tried /= state.part;
+        state.window = Window::new(&state.spec, &evidence).slice(state.part);
         self.measured = evidence.curve.is_some();
         self.curve = evidence.curve.unwrap_or(self.curve);
         self.merging_cost = if matches!(state.spec.execution, Execution::Batched { .. }) {
@@ -194,9 +202,9 @@ impl Lane {
         (self.share_of_batch(size, batch) * self.state.calibration.factor()).min(LONGEST_ESTIMATE)
     }
 
-    /// Whether only its learned window keeps it from taking one more request.
-    pub fn may_overdraw(&self, now: Time) -> bool {
-        !self.overdrawn
+    /// Whether only its learned window keeps it from taking one more request, or `several`.
+    pub fn may_overdraw(&self, now: Time, several: bool) -> bool {
+        (!self.overdrawn || several && self.state.size < OVERDRAFT * self.state.window.size)
             && self.state.fixed_window.is_none()
             && self.state.standing.ready_at() <= now
             && !self.is_at_server_limit()

@@ -106,8 +106,11 @@ impl Observer {
     /// The time that a request spent in the server, split with those that shared its instance.
     pub fn part_of_stay(&self, now: Time, mark: &Mark, instances: u32) -> f64 {
         let latency = now.since(mark.sent).max(1e-9);
-        let requests = (self.integral.0 - mark.integral.0) / latency;
-        self.seconds_inside(latency) / (requests / f64::from(instances)).max(1.0)
+        let (requests, inside) =
+            ((self.integral.0 - mark.integral.0) / latency, self.seconds_inside(latency));
+        // Requests on the wire share nothing.
+        let company = 1.0 + (requests - 1.0).max(0.0) * inside / latency;
+        inside / (company / f64::from(instances)).max(1.0)
     }
 
     fn seconds_inside(&self, latency: f64) -> f64 {

@@ -222,9 +222,13 @@ impl Queue {
     }
 
     /// Follows a change of the tenant's limits.
-    pub fn reconsider(&mut self, id: TenantId, tenant: &Tenant) {
+    pub fn reconsider(&mut self, id: TenantId, tenant: &Tenant, afresh: bool) {
         if self.flows.contains_key(&id) {
-            self.update(id, tenant, |flow, clock| (flow.time, flow.parked_until) = (*clock, None));
+            self.update(id, tenant, |flow, clock| match afresh {
+                true => (flow.time, flow.parked_until) = (*clock, None),
+                // It comes back by the usual way, and is parked again if need be.
+                false => flow.parked_until = flow.parked_until.map(|_| Time::default()),
+            });
         }
     }
 

@@ -1,8 +1,10 @@
+mod demand;
 mod dispatch;
 mod outcome;
 mod quarantine;
 mod sequence;
 mod server;
+mod slices;
 mod tenants;
 #[cfg(test)]
 mod tests;
@@ -16,7 +18,7 @@ use slotmap::SlotMap;
 
 pub(crate) use self::server::Server;
 use crate::{
-    Event, LaneStatus, ModelId, PermitId, Refusal, Request, RequestId, ServerId, Settings,
+    Event, LaneStatus, ModelId, PermitId, Refusal, Request, RequestId, ServerId, Settings, Slice,
     TenantId, Time, Wait,
     lane::{Lane, Load},
     model::Model,
@@ -39,6 +41,8 @@ pub struct Scheduler {
     tenants: SlotMap<TenantId, Tenant>,
     /// Has the requests that name no tenant.
     default_tenant: TenantId,
+    /// For tenants that have not been given one.
+    usual_slice: Slice,
     servers: SlotMap<ServerId, Server>,
     models: SlotMap<ModelId, Model>,
     requests: SlotMap<RequestId, Tracked>,
@@ -139,6 +143,7 @@ impl Scheduler {
             settings,
             default_tenant: tenants.insert(Tenant::default()),
             tenants,
+            usual_slice: Slice::default(),
             servers: SlotMap::default(),
             models: SlotMap::default(),
             requests: SlotMap::default(),
@@ -244,12 +249,6 @@ impl Scheduler {
     pub fn is_busy(&self, server: ServerId) -> bool {
         self.servers.get(server).is_some_and(|server| server.requests > 0)
             || self.sequences.values().any(|sequence| sequence.is_on(server))
-    }
-
-    /// Whether stopping the server now would fail a request or a sequence.
-    pub fn has_work_on(&self, server: ServerId) -> bool {
-        let mut lanes = self.models.values().filter_map(|m| m.lanes.get(m.position(server)?));
-        self.in_flight(server) > 0 || lanes.any(|lane| lane.state.sequences > 0)
     }
 
     /// Attempts that the server has not answered yet.

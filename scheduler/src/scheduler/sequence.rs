@@ -53,6 +53,38 @@ impl Scheduler {
         Some((request.model, request.step.as_ref()?.key.clone()))
     }
 
+    /// Takes another scheduler's word for where a sequence lives, or that it has ended.
+    pub fn adopt_sequence(
+        &mut self,
+        now: Time,
+        model: ModelId,
+        key: &[u8],
+        server: Option<ServerId>,
+    ) {
+        let key: Key = (model, key.into());
+        let has_lane = |server: &ServerId| {
+            self.models.get(model).is_some_and(|model| model.position(*server).is_some())
+        };
+        let known = self.sequences.get(&key);
+        let is_settled = known.is_some_and(|known| known.current.is_some());
+        if is_settled
+            || known.is_none() && (server.is_none() || self.sequences.len() >= MAX_SEQUENCES)
+        {
+            return;
+        }
+        let home = match server {
+            Some(server) if has_lane(&server) => Home::On { server, started: true },
+            Some(_) => Home::Lost,
+            None => Home::None,
+        };
+        self.sequences.entry(key.clone()).or_default().idle_since = now;
+        self.set_home(&key, home);
+        if home == Home::None {
+            self.sequences.remove(&key);
+            self.pump(now, model);
+        }
+    }
+
     pub(super) fn join_sequence(&mut self, now: Time, id: RequestId) {
         let Some(key) = self.key_of(id) else { return };
         if self.sequences.len() >= MAX_SEQUENCES && !self.sequences.contains_key(&key) {

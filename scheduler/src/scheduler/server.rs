@@ -3,8 +3,8 @@
 use slotmap::SlotMap;
 
 use crate::{
-    Health, ModelId, PermitId, ServerSpec, TenantId, Time, lane::Lane, meter::Overlap,
-    model::Model, tenant::Tenant,
+    Health, ModelId, PermitId, ServerSpec, TenantId, Time, average::Rate, lane::Lane,
+    meter::Overlap, model::Model, tenant::Tenant,
 };
 
 #[derive(Debug)]
@@ -25,6 +25,7 @@ pub(crate) struct Server {
     pub(super) busy_instances: u32,
     pub(super) claim: Option<Claim>,
     pub(super) overlap: Overlap,
+    pub(super) gpus_in_use: Rate,
     pub(super) hosts_trial: bool,
     /// Removed by the caller, and kept only for its work in flight.
     pub(super) retired: bool,

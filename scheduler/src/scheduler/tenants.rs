@@ -13,22 +13,26 @@ const CAP_LINGERS: f64 = 0.5;
 impl Scheduler {
     pub fn add_tenant(&mut self, now: Time, spec: TenantSpec) -> TenantId {
         let mut tenant = Tenant::default();
-        tenant.set_spec(now, spec);
+        tenant.set_spec(now, spec, self.usual_slice);
         self.tenants.insert(tenant)
     }
 
     pub fn set_tenant(&mut self, now: Time, id: TenantId, spec: TenantSpec) {
-        let Some(tenant) = self.tenants.get_mut(id).filter(|tenant| tenant.spec != spec) else {
-            return;
-        };
-        tenant.set_spec(now, spec);
-        tenant.capped_at = None;
-        if tenant.requests > 0 {
-            for model in self.models.keys().collect::<Vec<_>>() {
-                let queues = self.models[model].queues.iter_mut();
-                queues.for_each(|queue| queue.reconsider(id, &self.tenants[id]));
-                self.pump(now, model);
+        if let Some(tenant) = self.tenants.get_mut(id).filter(|tenant| tenant.whole != spec) {
+            tenant.set_spec(now, spec, tenant.slice);
+            tenant.capped_at = None;
+            self.reconsider(now, &[id], true);
+        }
+    }
+
+    /// Has the queues look at tenants whose limits have changed, and perhaps forget their past.
+    pub(super) fn reconsider(&mut self, now: Time, ids: &[TenantId], afresh: bool) {
+        let busy: Vec<_> = ids.iter().filter(|&&id| self.tenants[id].requests > 0).collect();
+        for model in self.models.keys().filter(|_| !busy.is_empty()).collect::<Vec<_>>() {
+            for queue in &mut self.models[model].queues {
+                busy.iter().for_each(|&&id| queue.reconsider(id, &self.tenants[id], afresh));
             }
+            self.pump(now, model);
         }
     }
 
@@ -59,11 +63,17 @@ impl Scheduler {
         let Some(tenant) = self.tenants.get(id) else { return TenantStatus::default() };
         let mut status = TenantStatus {
             gpus: tenant.gpus.at(now),
+            pools: tenant.pools_in_use(now),
             running: tenant.running,
             ..Default::default()
         };
-        let queues = self.models.values().flat_map(|model| &model.queues);
-        for line in queues.take_while(|_| tenant.requests > 0).filter_map(|queue| queue.line(id)) {
+        let queues = self
+            .models
+            .values()
+            .flat_map(|model| model.queues.iter().map(|queue| (model.pools, queue)));
+        for (pools, queue) in queues.take_while(|_| tenant.requests > 0) {
+            let Some(line) = queue.line(id).filter(|line| line.len() > 0) else { continue };
+            status.pools.0 |= (pools & queue.class.affinity.allowed).0;
             status.waiting += line.len();
             if let Some(first) =
                 line.first().filter(|first| now.since(first.since) >= status.queue_delay)
@@ -83,6 +93,7 @@ impl Scheduler {
             tenant.capped_at.is_some_and(|at| at >= tracked.arrived && now.since(at) < CAP_LINGERS);
         Some(match (why, tracked.state) {
             (Wait::NoServer, _) | (_, State::Held | State::Running | State::Ended) => why,
+            _ if was_capped && tenant.is_held_to_share => Wait::Share,
             _ if was_capped || tenant.spec.cap == Some(0.0) => Wait::Cap,
             (Wait::FullWindows, _) if tenant.spec.opportunistic => Wait::SpareCapacity,
             _ => why,
@@ -147,6 +158,7 @@ impl Scheduler {
         tenant.has_overdraft &= !permit.is_overdraft;
         tenant.charge(now, &permit.charge, seconds - estimate);
         tenant.gpus.add(now, seconds);
+        server.gpus_in_use.add(now, seconds);
         server.opportunists -= u32::from(permit.is_opportunistic);
         server.claim.take_if(|claim| claim.permit == id);
         seconds

@@ -9,6 +9,7 @@ const SERIAL: LaneSpec = LaneSpec {
     instances: 1,
     execution: Execution::Serial,
     queue_limit: None,
+    most_rows: None,
     sequences: None,
 };
 const STATEFUL: LaneSpec = LaneSpec {

@@ -30,6 +30,7 @@ impl Scheduler {
             busy_instances: 0,
             claim: None,
             overlap: Default::default(),
+            gpus_in_use: Default::default(),
             hosts_trial: false,
             retired: false,
         })

@@ -216,18 +216,31 @@ impl Scheduler {
         let (State::Queued(class), tenant) = (tracked.state, &self.tenants[tenant_id]) else {
             return;
         };
-        if tenant.has_overdraft || class.starts_sequence || tenant.capped_until(now).is_some() {
-            return;
-        }
-        let Some(queue) = self.models[model].queues.iter().find(|queue| queue.class == class)
+        let model_state = &self.models[model];
+        let queue =
+            model_state.queues.iter().find(|queue| queue.class == class && !class.starts_sequence);
+        let Some((queue, line)) = queue.and_then(|queue| Some((queue, queue.line(tenant_id)?)))
         else {
             return;
         };
-        let is_next =
-            || queue.turns(Tier::Regular).next().is_some_and(|(_, next)| next == tenant_id);
-        let line = queue.line(tenant_id).filter(|line| line.len() == 1 && is_next());
-        let lane = line
-            .and_then(|line| self.placement(now, model, queue, tenant_id, line).choose_overdraft());
+        if line.len() > 1 || tenant.capped_until(now).is_some() || tenant.spec.opportunistic {
+            return;
+        }
+        // Its replies come in a bunch, and a flood has refilled the window before it can ask again.
+        let (pool, servers) = (
+            (model_state.pools & class.affinity.allowed).0.trailing_zeros() as u8,
+            model_state.lanes.len(),
+        );
+        let turns = || queue.turns(Tier::Regular).map(|(_, id)| id);
+        let is_next = turns().next() == Some(tenant_id);
+        let rival = turns().find(|&id| id != tenant_id);
+        let is_far_behind =
+            rival.is_some_and(|rival| self.tenants[rival].yields_to(tenant, now, pool, servers));
+        if !is_far_behind && (!is_next || tenant.has_overdraft) {
+            return;
+        }
+        let lane =
+            self.placement(now, model, queue, tenant_id, line).choose_overdraft(is_far_behind);
         if let Some(server) = lane.map(|lane| self.models[model].lanes[lane].server) {
             self.dispatch(now, id, server, Way::Overdraft);
         }

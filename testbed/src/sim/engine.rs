@@ -106,6 +106,7 @@ impl<'a> Engine<'a> {
                         instances,
                         execution,
                         queue_limit: None,
+                        most_rows: None,
                         sequences: None,
                     }),
                 );

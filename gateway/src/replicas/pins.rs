@@ -1,0 +1,93 @@
+//! Which server holds a sequence, so that its steps may come to any replica. Without Valkey, each
+//! replica goes by what it has seen itself.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tidegate_scheduler::Step;
+
+use super::{Replicas, report::model_name};
+use crate::{catalog::ModelVersion, gateway::Gateway};
+
+/// A pin outlasts the server's own idle limit by this, which also covers a step's wait and work.
+const MARGIN: Duration = Duration::from_secs(600);
+/// Long enough for every replica to read one report with it.
+const ANNOUNCED_FOR: Duration = Duration::from_millis(600);
+const MAX_ANNOUNCED: usize = 4096;
+
+#[derive(Default)]
+pub struct Pins {
+    /// Steps that were sent in order must reach the scheduler in order, however long Valkey takes.
+    turnstiles: [tokio::sync::Mutex<()>; 32],
+    ended: Mutex<VecDeque<(Instant, (String, String))>>,
+}
+
+fn life(model: &ModelVersion) -> Duration {
+    model.sequence_idle.unwrap_or_default().min(Duration::from_secs(365 * 86_400)) + MARGIN
+}
+
+impl Pins {
+    pub fn lately_ended(&self) -> Vec<(String, String)> {
+        let mut ended = self.ended.lock();
+        ended.retain(|(at, _)| at.elapsed() < ANNOUNCED_FOR);
+        ended.iter().map(|(_, sequence)| sequence.clone()).collect()
+    }
+
+    fn turnstile(&self, step: &Step) -> &tokio::sync::Mutex<()> {
+        &self.turnstiles[usize::from(step.key[0]) % self.turnstiles.len()]
+    }
+}
+
+/// Frees the slots of sequences that were started here and have ended elsewhere.
+pub fn forget<'a>(gateway: &Gateway, ended: impl Iterator<Item = &'a (String, String)>) {
+    let catalog = gateway.catalog.load();
+    let stateful =
+        catalog.models.values().flat_map(|model| &model.ready).filter(|model| model.may_keep_state);
+    let models: HashMap<_, _> = stateful.map(|model| (model_name(model), model.id)).collect();
+    for (model, key) in
+        ended.filter_map(|(model, key)| Some((*models.get(model)?, hex::decode(key).ok()?)))
+    {
+        gateway.dispatcher.with(|scheduler, now| scheduler.adopt_sequence(now, model, &key, None));
+    }
+}
+
+impl Replicas {
+    /// Tells the scheduler where the step belongs. Hold the guard until the step is submitted.
+    /// Also returns whether Valkey has its pin.
+    pub async fn before_step(
+        &self,
+        gateway: &Gateway,
+        model: &ModelVersion,
+        step: &Step,
+    ) -> (tokio::sync::MutexGuard<'_, ()>, bool) {
+        let guard = self.pins.turnstile(step).lock().await;
+        if step.start {
+            let _ = self.valkey.unpin(&step.key).await;
+        } else if let Ok(Some(name)) = self.valkey.pinned(&step.key, life(model)).await {
+            // An id that names no server makes the sequence a lost one.
+            let server = gateway.fleet.server_named(&name).unwrap_or_default();
+            gateway.dispatcher.with(|scheduler, now| {
+                scheduler.adopt_sequence(now, model.id, &step.key, Some(server))
+            });
+            return (guard, true);
+        }
+        (guard, false)
+    }
+
+    /// Call it before the client has the reply, and so can send the next step elsewhere.
+    pub async fn after_step(&self, model: &ModelVersion, step: &Step, unpinned_on: Option<&str>) {
+        if step.end {
+            let _guard = self.pins.turnstile(step).lock().await;
+            let _ = self.valkey.unpin(&step.key).await;
+            let mut ended = self.pins.ended.lock();
+            ended.truncate(MAX_ANNOUNCED - 1);
+            ended.push_front((Instant::now(), (model_name(model), hex::encode(&step.key))));
+        } else if let Some(server) = unpinned_on {
+            let _guard = self.pins.turnstile(step).lock().await;
+            let _ = self.valkey.pin(&step.key, server, life(model)).await;
+        }
+    }
+}

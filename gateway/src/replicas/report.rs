@@ -1,0 +1,181 @@
+//! What a replica tells the others, and the slice that follows from everybody's word.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use tidegate_scheduler::{
+    Pools, Slice,
+    replicas::{Presence, TenantDemand, slices, window_part},
+};
+
+use crate::{catalog::ModelVersion, dispatch::wait_name, gateway::Gateway};
+
+/// Less than this is the fading trace of earlier work.
+const LEAST_GPUS: f64 = 1e-4;
+
+/// Everything is by name, since ids are each replica's own. What is idle is left out. Replicas of
+/// two releases meet during an upgrade, so fields may be added and never changed.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Report {
+    pub tenants: BTreeMap<String, TenantReport>,
+    /// GPUs in use, and requests in flight.
+    pub servers: BTreeMap<String, (f64, u32)>,
+    /// GPUs in use, and demanded.
+    pub pools: BTreeMap<String, (f64, f64)>,
+    /// By model and then pool: requests in flight, and the weight that waits.
+    lanes: BTreeMap<String, BTreeMap<String, (f64, f64)>>,
+    /// Models and keys of sequences that have just ended.
+    pub ended: Vec<(String, String)>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct TenantReport {
+    pub gpus: f64,
+    pub running: u32,
+    pub waiting: usize,
+    pub queue_delay: f64,
+    pub waiting_for: Option<String>,
+    pools: BTreeSet<String>,
+}
+
+pub fn model_name(model: &ModelVersion) -> String {
+    format!("{}/{}", model.name, model.version)
+}
+
+impl Report {
+    pub fn of(gateway: &Gateway) -> Report {
+        let (config, catalog, mut report) =
+            (gateway.config.load(), gateway.catalog.load(), Report::default());
+        let named = |pools: Pools| {
+            config
+                .pools
+                .iter()
+                .filter(move |pool| pools.contains(pool.index))
+                .map(|pool| pool.name.clone())
+        };
+        for tenant in gateway.roster.tenants() {
+            let status =
+                gateway.dispatcher.with(|scheduler, now| scheduler.tenant_status(now, tenant.id));
+            if status.gpus > LEAST_GPUS || status.waiting > 0 || status.running > 0 {
+                let own = TenantReport {
+                    gpus: status.gpus,
+                    running: status.running,
+                    waiting: status.waiting,
+                    queue_delay: status.queue_delay,
+                    waiting_for: status.waiting_for.map(|wait| wait_name(wait).into()),
+                    pools: named(status.pools).collect(),
+                };
+                report.tenants.insert(tenant.name.clone(), own);
+            }
+        }
+        for backend in &catalog.backends {
+            let load = gateway.dispatcher.with(|scheduler, now| {
+                (scheduler.gpus_in_use(now, backend.id), scheduler.in_flight(backend.id))
+            });
+            report
+                .servers
+                .extend((load.0 > LEAST_GPUS || load.1 > 0).then(|| (backend.name.clone(), load)));
+        }
+        let pools = gateway.dispatcher.with(|scheduler, now| scheduler.pools(now));
+        for (pool, status) in config.pools.iter().map(|pool| (pool, pools[usize::from(pool.index)]))
+        {
+            report.pools.insert(pool.name.clone(), (status.gpus_in_use, status.gpus_demanded));
+        }
+        for model in catalog.models.values().flat_map(|model| &model.ready) {
+            let activity =
+                gateway.dispatcher.with(|scheduler, now| scheduler.model_activity(now, model.id));
+            let by_name = config
+                .pools
+                .iter()
+                .filter_map(|pool| Some((pool.name.clone(), *activity.get(&pool.index)?)));
+            report
+                .lanes
+                .extend((!activity.is_empty()).then(|| (model_name(model), by_name.collect())));
+        }
+        report
+    }
+}
+
+/// This replica's report comes first.
+pub fn take_slice(gateway: &Gateway, reports: &[&Report]) {
+    let (config, tenants) = (gateway.config.load(), gateway.roster.tenants());
+    let usual = Slice { part: 1.0 / reports.len() as f64, share: None };
+    // A tenant of a template may be known only to the replicas that it has called.
+    let names: BTreeSet<_> = reports.iter().flat_map(|report| report.tenants.keys()).collect();
+    let overrides = gateway.roster.overrides();
+    let demands = names.into_iter().filter_map(|name| {
+        let own = || reports.iter().map(|report| report.tenants.get(name));
+        let presence = |own: Option<&TenantReport>| {
+            own.map(|own| Presence {
+                gpus: own.gpus.clamp(0.0, 1e9),
+                is_backlogged: own.waiting > 0,
+            })
+        };
+        let pools = config
+            .pools
+            .iter()
+            .filter(|pool| own().flatten().any(|own| own.pools.contains(&pool.name)));
+        let demand = TenantDemand {
+            spec: overrides.spec(name, config.rules_for(name)?),
+            pools: Pools(pools.fold(0, |bits, pool| bits | 1 << pool.index)),
+            replicas: own().map(|own| presence(own).unwrap_or_default()).collect(),
+        };
+        Some((name, demand))
+    });
+    let (names, demands): (Vec<_>, Vec<_>) = demands.unzip();
+    let capacity = gateway.dispatcher.with(|scheduler, now| scheduler.pools(now));
+    let load = |pools: Pools| {
+        config.pools.iter().filter(|pool| pools.contains(pool.index)).fold(
+            (0.0, 0.0),
+            |(gpus, in_use), pool| {
+                let used: f64 = reports
+                    .iter()
+                    .filter_map(|report| report.pools.get(&pool.name))
+                    .map(|own| own.0)
+                    .sum();
+                (gpus + f64::from(capacity[usize::from(pool.index)].gpus), in_use + used)
+            },
+        )
+    };
+    let by_name: BTreeMap<_, _> = names.into_iter().zip(slices(&demands, load)).collect();
+
+    let mut windows = BTreeMap::new();
+    for model in gateway.catalog.load().models.values().flat_map(|model| &model.ready) {
+        let name = model_name(model);
+        for pool in config.pools.iter().filter(|pool| model.pools.contains(pool.index)) {
+            let own = |report: &&Report| {
+                report
+                    .lanes
+                    .get(&name)
+                    .and_then(|pools| pools.get(&pool.name))
+                    .copied()
+                    .unwrap_or_default()
+            };
+            windows.insert(
+                (model.id, pool.index),
+                window_part(&reports.iter().map(own).collect::<Vec<_>>()),
+            );
+        }
+    }
+    gateway.dispatcher.with(|scheduler, now| {
+        let own = tenants
+            .iter()
+            .map(|tenant| (tenant.id, by_name.get(&tenant.name).copied().unwrap_or(usual)));
+        scheduler.set_slices(now, usual, own);
+        scheduler.set_window_parts(now, |model, pool| {
+            windows.get(&(model, pool)).copied().filter(|part| part.is_finite()).unwrap_or(1.0)
+        });
+    });
+}
+
+/// The rule that is safe without any word from the others.
+pub fn take_equal_slice(gateway: &Gateway, replicas: usize) {
+    let (slice, tenants) =
+        (Slice { part: 1.0 / replicas as f64, share: None }, gateway.roster.tenants());
+    gateway.dispatcher.with(|scheduler, now| {
+        scheduler.set_slices(now, slice, tenants.iter().map(|tenant| (tenant.id, slice)));
+        scheduler.set_window_parts(now, |_, _| slice.part);
+    });
+}

@@ -1,0 +1,215 @@
+//! How several schedulers divide caps, shares and windows. Each works its own slice out from the
+//! same reports, so they need no leader.
+
+use std::collections::BTreeMap;
+
+use crate::{Pools, Slice, TenantSpec};
+
+/// One that is not backlogged is taken to want this many times what it uses, so that it can grow.
+const HEADROOM: f64 = 1.2;
+/// What an idle replica may start with. It takes nothing from the others until it is used.
+const LEAST_PART: f64 = 0.02;
+/// Pools that are used less than this have room for everybody.
+const CONTENDED: f64 = 0.8;
+/// A share is a ceiling, so it is set a little high to leave no GPU idle.
+const SHARE_MARGIN: f64 = 1.02;
+/// An opportunistic tenant's weight, beside its own.
+const OPPORTUNISM: f64 = 1e-6;
+
+/// One tenant at one replica.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Presence {
+    pub gpus: f64,
+    pub is_backlogged: bool,
+}
+
+pub struct TenantDemand {
+    pub spec: TenantSpec,
+    pub pools: Pools,
+    /// For each replica, this one first.
+    pub replicas: Vec<Presence>,
+}
+
+impl Presence {
+    fn wants(&self) -> f64 {
+        if self.is_backlogged { f64::INFINITY } else { HEADROOM * self.gpus }
+    }
+}
+
+impl TenantDemand {
+    fn gpus(&self) -> f64 {
+        self.replicas.iter().map(|presence| presence.gpus).sum()
+    }
+
+    fn claim(&self) -> Claim {
+        let wants = self
+            .replicas
+            .iter()
+            .map(Presence::wants)
+            .sum::<f64>()
+            .min(self.spec.cap.unwrap_or(f64::INFINITY));
+        let weight = self.spec.weight * if self.spec.opportunistic { OPPORTUNISM } else { 1.0 };
+        Claim { least: self.spec.guarantee.min(wants), most: wants, weight }
+    }
+
+    /// This replica's part of `total` GPUs. What nobody wants is spread in proportion to use.
+    fn own_part(&self, total: f64) -> f64 {
+        let wants = self.replicas.iter().map(|presence| Claim {
+            least: 0.0,
+            most: presence.wants(),
+            weight: 1.0,
+        });
+        let claims: Vec<_> = wants.collect();
+        let level = fill(&claims, total);
+        let spare = LEAST_PART * total;
+        match claims.iter().map(|claim| claim.at(level)).sum::<f64>() {
+            sum if sum < total * 0.999 => {
+                (claims[0].at(level) + spare) / (sum + spare * claims.len() as f64)
+            }
+            sum => (claims[0].at(level) / sum).max(LEAST_PART),
+        }
+    }
+}
+
+struct Claim {
+    least: f64,
+    most: f64,
+    weight: f64,
+}
+
+impl Claim {
+    fn at(&self, level: f64) -> f64 {
+        (self.weight * level).max(self.least).min(self.most)
+    }
+}
+
+/// The level, per unit of weight, at which the claims add up to `total`.
+fn fill(claims: &[Claim], total: f64) -> f64 {
+    let (mut low, mut high) = (1e-12f64, 1e18f64);
+    for _ in 0..24 {
+        let level = (low * high).sqrt();
+        *(if claims.iter().map(|claim| claim.at(level)).sum::<f64>() < total {
+            &mut low
+        } else {
+            &mut high
+        }) = level;
+    }
+    high
+}
+
+/// `pools` gives the GPUs of a set of pools, and how many of them all replicas use.
+pub fn slices(tenants: &[TenantDemand], pools: impl Fn(Pools) -> (f64, f64)) -> Vec<Slice> {
+    let mut levels = BTreeMap::new();
+    let slice = |tenant: &TenantDemand| {
+        let contest = levels.entry(tenant.pools.0).or_insert_with(|| {
+            let rivals =
+                || tenants.iter().filter(|other| other.pools & tenant.pools == tenant.pools);
+            let (gpus, in_use) = pools(tenant.pools);
+            let total = rivals().map(TenantDemand::gpus).sum::<f64>() + (gpus - in_use).max(0.0);
+            let waits_elsewhere = |other: &&TenantDemand| {
+                other.replicas[1..].iter().any(|presence| presence.is_backlogged)
+                    && other.spec.cap.is_none_or(|cap| other.gpus() < 0.9 * cap)
+            };
+            let waiting: Vec<_> = rivals().filter(waits_elsewhere).take(2).collect();
+            let is_contended = gpus > 0.0 && in_use >= CONTENDED * gpus && !waiting.is_empty();
+            is_contended.then(|| {
+                (fill(&rivals().map(TenantDemand::claim).collect::<Vec<_>>(), total), waiting)
+            })
+        });
+        let has_rival =
+            |waiting: &[&TenantDemand]| waiting.iter().any(|other| !std::ptr::eq(*other, tenant));
+        let due = contest.as_ref().filter(|(_, waiting)| has_rival(waiting));
+        let due = due.map(|(level, _)| {
+            SHARE_MARGIN
+                * Claim { most: f64::INFINITY, ..tenant.claim() }
+                    .at(*level)
+                    .max(tenant.spec.guarantee)
+        });
+        let limit = due
+            .into_iter()
+            .chain(tenant.spec.cap)
+            .reduce(f64::min)
+            .filter(|limit| (1e-9..1e9).contains(limit));
+        let part = tenant.own_part(limit.unwrap_or(HEADROOM * tenant.gpus().max(1.0)));
+        Slice { part, share: due.map(|gpus| (gpus * part).max(1e-3)) }
+    };
+    tenants.iter().map(slice).collect()
+}
+
+/// This replica's part of a window. Each replica, this one first, has a number of requests in the
+/// servers, and the weight of the tenants whose work waits for them.
+pub fn window_part(replicas: &[(f64, f64)]) -> f64 {
+    let sum = |value: fn(&(f64, f64)) -> f64| replicas.iter().map(value).sum::<f64>();
+    let (running, weight, (own_running, own_weight)) =
+        (sum(|replica| replica.0), sum(|replica| replica.1), replicas[0]);
+    // Those without a backlog keep what they use, and the others divide the rest.
+    let settled = sum(|replica| if replica.1 > 0.0 { 0.0 } else { replica.0 }) / running.max(1.0);
+    let part = match (own_weight > 0.0, weight > 0.0) {
+        (true, _) => (1.0 - settled).max(1.0 / replicas.len() as f64) * own_weight / weight,
+        (false, true) => HEADROOM * (own_running + 1.0) / (running + 1.0),
+        (false, false) => 1.0,
+    };
+    part.clamp(LEAST_PART, 1.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const WAITS: f64 = -1.0;
+
+    /// Each replica's use, which is negative where there is a backlog.
+    fn tenant(weight: f64, cap: Option<f64>, gpus: &[f64]) -> TenantDemand {
+        let replicas = gpus
+            .iter()
+            .map(|&gpus| Presence { gpus: gpus.abs(), is_backlogged: gpus < 0.0 })
+            .collect();
+        TenantDemand {
+            spec: TenantSpec { weight, cap, ..TenantSpec::default() },
+            pools: Pools(1),
+            replicas,
+        }
+    }
+
+    fn rounded(value: f64) -> f64 {
+        (value * 100.0).round() / 100.0
+    }
+
+    #[test]
+    fn a_cap_goes_where_the_work_is() {
+        let part = |gpus: &[f64]| {
+            rounded(slices(&[tenant(1.0, Some(3.0), gpus)], |_| (10.0, 3.0))[0].part)
+        };
+        assert_eq!(
+            [part(&[WAITS, 0.0, 0.0]), part(&[0.0, WAITS, 0.0]), part(&[WAITS; 3])],
+            [1.0, 0.02, 0.33]
+        );
+        assert_eq!(
+            [part(&[WAITS, 0.5, 0.0]), part(&[0.5, WAITS, 0.0]), part(&[0.0; 3])],
+            [0.8, 0.2, 0.33]
+        );
+    }
+
+    #[test]
+    fn a_share_is_enforced_only_for_a_rival_elsewhere_in_a_full_pool() {
+        let share = |rival: TenantDemand, gpus| {
+            slices(&[tenant(1.0, None, &[-2.0, 0.0]), rival], |_| (gpus, 4.0))[0].share.map(rounded)
+        };
+        assert_eq!(share(tenant(3.0, None, &[0.0, -2.0]), 4.0), Some(1.02));
+        assert_eq!(share(tenant(3.0, None, &[0.0, -2.0]), 8.0), None);
+        assert_eq!(share(tenant(3.0, None, &[-2.0, 0.0]), 4.0), None);
+        assert_eq!(share(tenant(3.0, Some(2.0), &[0.0, -2.0]), 4.0), None);
+        assert_eq!(
+            share(TenantDemand { pools: Pools(2), ..tenant(3.0, None, &[0.0, -2.0]) }, 4.0),
+            None
+        );
+    }
+
+    #[test]
+    fn windows_follow_the_weight_that_waits() {
+        assert_eq!(window_part(&[(8.0, 1.0), (0.0, 0.0), (0.0, 0.0)]), 1.0);
+        assert_eq!(window_part(&[(4.0, 1.0), (4.0, 3.0)]), 0.25);
+        assert_eq!(window_part(&[(6.0, 1.0), (2.0, 0.0)]), 0.75);
+        assert_eq!(rounded(window_part(&[(2.0, 0.0), (6.0, 1.0)])), 0.4);
+    }
+}
