@@ -115,6 +115,14 @@ def test_servers_come_and_go_under_load(lab, cluster, kubelet):
         third.remove()
         monitor.await_servers(second)
 
+        # Requests wait while the last server's container restarts.
+        second.kill()
+        second.report(ready=False)
+        wait_until(lambda: 'pool="t4" servers=0' in gateway.log(), "the pool to be empty")
+        second.start().report(ready=True)
+        monitor.await_servers(second)
+        load.advance()
+
 
 def test_the_watch_outlasts_a_restart_of_the_apiserver(lab, cluster, kubelet):
     cluster.install(kubelet.namespace, LAPTOP)
