@@ -23,8 +23,6 @@ from harness.address import Address
 from harness.generators import Protocol
 from harness.process import Process
 
-# Enough for ten million requests on a small, busy machine.
-PATIENCE = 1800
 REPORT = "report"
 
 Command = list[str | Path]
@@ -73,6 +71,7 @@ class Spent:
 
 class Driver(ABC):
     name: str
+    patience = 60  # Seconds.
 
     def send(self, run: Run, server: Address, work: Work) -> Spent:
         folder = run.lab.path("generator")
@@ -91,8 +90,10 @@ class Driver(ABC):
         timed: Command = [_program("time"), "--format=%M", "--output=peak", *command]
         began, cpu_before = time.monotonic(), _children_cpu_seconds()
         with Process(folder, timed) as process:
-            if code := process.wait(PATIENCE):
-                raise RuntimeError(f"{command} exited with {code}:\n{process.log()}")
+            if code := process.wait(self.patience):
+                raise RuntimeError(
+                    f"{command} exited with {code}:\n{process.output()}{process.log()}"
+                )
         seconds, cpu = time.monotonic() - began, _children_cpu_seconds() - cpu_before
         peak_mb = int((folder / "peak").read_text()) * 1024 / 1e6
         return Spent(ledger.confirm(self._report(process)), seconds, cpu, peak_mb)
@@ -100,6 +101,7 @@ class Driver(ABC):
 
 class Loadgen(Driver):
     name = "loadgen"
+    patience = 1800  # Enough for ten million requests on a small, busy machine.
 
     def play(self, run: Run, server: Address, model: str, scenario: str) -> Spent:
         folder = run.lab.path("generator")
@@ -121,6 +123,16 @@ class Loadgen(Driver):
 class PerfAnalyzer(Driver):
     def __init__(self, *flags: str) -> None:
         self.name, self._flags = " ".join(["perf_analyzer", *flags]), flags
+
+    def send(self, run: Run, server: Address, work: Work) -> Spent:
+        """With `--async` and a count, it sometimes never ends."""
+        try:
+            return super().send(run, server, work)
+        except subprocess.TimeoutExpired:
+            if work.rate:
+                raise  # What the caller did to the server meanwhile would not happen again.
+            run.note(f"A run of {self.name} did not end in {self.patience} s, and was repeated.")
+            return super().send(run, server, work)
 
     def _command(self, folder: Path, server: Address, work: Work) -> Command:
         return [components.perf_analyzer(), *work.flags(server), *self._flags, "-f", REPORT]

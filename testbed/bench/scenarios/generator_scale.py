@@ -13,7 +13,7 @@ from harness.emulator import Emulator
 MODEL, SIZE, IN_FLIGHT = "echo", 1_000, 64
 THREADS = 4
 # perf_analyzer keeps every request, and would run out of memory long before loadgen's count.
-PEER_FACTOR = 3
+PEER_COUNTS = (10_000, 30_000)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -26,15 +26,15 @@ def long_run(run: Run, server: Emulator, case: str) -> str:
     result, few = run.result, 10_000 if run.quick else 100_000
     most = max(run.options.requests or (10 if run.quick else 100) * few, 2 * few)
     for _, name, driver in run.rounds(drivers.named(LOADGEN, PERF_ANALYZER, H2LOAD)):
-        many = most if driver is LOADGEN else min(most, PEER_FACTOR * few)
+        first, second = (few, most) if driver is LOADGEN else PEER_COUNTS
         peaks: list[float] = []
-        for count in (few, many):
+        for count in (first, second):
             spent = driver.send(
                 run, server.address, Work(MODEL, "grpc", SIZE, IN_FLIGHT, count=count)
             )
             outcome, values = spent.outcome, {"peak": spent.peak_mb}
             if peaks:
-                values["growth"] = 1e6 * (spent.peak_mb - peaks[0]) / (many - few)
+                values["growth"] = 1e6 * (spent.peak_mb - peaks[0]) / (second - first)
             if driver is LOADGEN:
                 counted = sum(number for _, number in outcome.report["histogram_us"])
                 values["miscounted"] = max(abs(counted - count), abs(counted - outcome.served))
@@ -44,8 +44,8 @@ def long_run(run: Run, server: Emulator, case: str) -> str:
     for count in (few, most):
         result.check(f"{count:,} {case}", "miscounted", LOADGEN.name, NO_FAILURES)
     return f"""
-        `{case}`: each generator keeps {IN_FLIGHT} in flight, for {few:,} requests and then for
-        more. loadgen sends {most:,}. The peers send fewer, since perf_analyzer keeps every request
+        `{case}`: each generator keeps {IN_FLIGHT} in flight, in two runs. loadgen sends {few:,}
+        and then {most:,}. The peers send fewer, since perf_analyzer keeps every request
         in memory. Growth is the difference between the peaks over the difference between the
         counts. Memory is taken as flat under one byte a request, in which no record of each would
         fit. "Miscounted" is how far the sum of the histogram's buckets is from the number asked
