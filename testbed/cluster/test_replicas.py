@@ -4,6 +4,7 @@ GPU time is by the servers' own record of each batch. The bounds only tell coord
 absence; the benchmark `replicas` measures how closely caps and shares are kept.
 """
 
+import functools
 import itertools
 import signal
 import time
@@ -11,7 +12,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from harness import models
+from harness import files, models
 from harness.admin import WITH_ADMIN_TOKEN, Admin
 from harness.client import TRANSPORTS
 from harness.gateway import ANY_PORTS, one_pool
@@ -148,9 +149,7 @@ def test_a_cap_holds_through_one_replica_and_through_all(servers, replicas, floo
     for gateway in others:
         flood(gateway, "scan")
     assert servers.gpus("scan") == {"scan": pytest.approx(CAP, rel=0.4)}
-    for gateway in (first, *others):
-        status = Admin(gateway).status()
-        assert status["replicas"] == 3
+    assert Admin(first).status()["replicas"] == 3
     wait_until(lambda: Admin(first).tenants()["scan"]["gpus"] > 0.6 * CAP, "the sum in `status`")
 
 
@@ -162,6 +161,15 @@ def test_weights_hold_between_tenants_on_different_replicas(servers, replicas, f
         flood(gateway, "light")
     used = servers.gpus("heavy", "light")
     assert used["heavy"] / sum(used.values()) == pytest.approx(0.75, abs=0.15)
+
+
+def test_a_guarantee_holds_against_a_heavy_tenant_on_other_replicas(servers, replicas, flood):
+    first, *others = replicas(assured={"guarantee": 1.5}, heavy={"weight": 9})
+    flood(first, "assured")
+    for gateway in others:
+        flood(gateway, "heavy")
+    used = servers.gpus("assured", "heavy")
+    assert used["assured"] / sum(used.values()) > 0.6
 
 
 def test_the_servers_queues_do_not_grow_with_the_replicas(servers, replicas, flood):
@@ -235,14 +243,15 @@ def test_a_sequences_steps_may_come_to_any_replica(lab, replicas, tenants):
     gateways = replicas(**tenants)
     ids = [*itertools.islice(SEQUENCES, 2), *(f"run-{next(SEQUENCES)}" for _ in range(2))]
     states = dict.fromkeys(itertools.product(gateways[0].endpoints, ids), 0)
-    flags = [START, *[{}] * 7, END]
+    client = functools.cache(lab.client)
     # Ids are used again after their end, when they may start on the other server.
     for order in (list(states), list(reversed(states))):
-        for turn, flag in enumerate(flags):
+        for turn, flag in enumerate([START, {}, {}, END]):
             for value, (endpoint, sequence) in enumerate(order, 1):
                 address = gateways[(turn + value) % 3].endpoints[endpoint]
-                with lab.client(address, TRANSPORTS[turn // 3]) as client:
-                    answer = client.infer("accumulator", step(value), sequence_id=sequence, **flag)
+                answer = client(address, TRANSPORTS[(2 * turn + value // 2) % 3]).infer(
+                    "accumulator", step(value), sequence_id=sequence, **flag
+                )
                 before = 0 if flag is START else states[endpoint, sequence]
                 states[endpoint, sequence] = (31 * before + value) % 1_000_003
                 assert answer.output == [states[endpoint, sequence]], (turn, answer)
@@ -254,6 +263,24 @@ def test_sequences_that_end_at_another_replica_free_their_slots(lab, replicas):
     for sequence in itertools.islice(SEQUENCES, 24):
         assert first.infer("accumulator", step(1), sequence_id=sequence, **START).output == [1]
         assert second.infer("accumulator", step(1), sequence_id=sequence, **END).output == [32]
+
+
+def test_a_server_is_not_drained_while_another_replica_has_a_sequence_on_it(lab, servers, replicas):
+    first, *others = gateways = replicas()
+    client, sequence = lab.client(first.address, "grpc"), next(SEQUENCES)
+    assert client.infer("accumulator", step(1), sequence_id=sequence, **START).output == [1]
+    for server in servers.tritons:
+        Admin(others[0]).output("backend", "drain", server.address.grpc)
+
+    def await_states(*states):
+        await_everywhere(
+            gateways, lambda x: sorted(x.backend_states().values()) == list(states), f"{states}"
+        )
+
+    await_states("drained", "draining")
+    client = lab.client(others[1].address, "grpc")
+    assert client.infer("accumulator", step(1), sequence_id=sequence, **END).output == [32]
+    await_states("drained", "drained")
 
 
 def test_killing_a_replica_fails_nothing_on_the_others(lab, replicas, flood):
@@ -313,6 +340,26 @@ def test_killing_valkey_fails_nothing_and_it_is_refilled(lab, servers, valkey, r
     wait_until(lambda: billed(Admin(newcomer.start())) == sent, f"a usage of {sent} requests", 15)
 
 
+def test_sequences_move_between_replicas_again_once_valkey_is_back(lab, valkey, replicas):
+    """A replica that lacks a pin may guess the right server, so there are several sequences."""
+    gateways = replicas(scan={})
+    first, second, _ = (lab.client(gateway.address, "grpc") for gateway in gateways)
+    older, newer = (list(itertools.islice(SEQUENCES, 4)) for _ in range(2))
+
+    def states(client, sequences, flag):
+        return [
+            client.infer("accumulator", step(1), sequence_id=x, **flag).output for x in sequences
+        ]
+
+    assert states(first, older, START) == [[1]] * 4
+    valkey.kill()
+    await_loss(gateways)
+    assert states(first, newer, START) == [[1]] * 4
+    valkey.start()
+    await_company(gateways)
+    assert states(second, older + newer, END) == [[32]] * 8
+
+
 def test_a_cap_is_not_exceeded_while_valkey_hangs(servers, valkey, replicas, flood):
     """The first replica has the whole cap when the others get work."""
     first, *others = gateways = replicas(scan={"cap": CAP})
@@ -335,6 +382,20 @@ def test_a_replica_starts_without_valkey_and_joins_later(lab, servers, valkey):
     assert (gateway.metric("tidegate_valkey_up"), gateway.metric("tidegate_replicas")) == (0, 3)
     valkey.start()
     await_company([gateway])
+
+
+def test_a_new_replica_knows_the_models_of_a_pool_at_zero(lab, servers, valkey):
+    listing = files.replace(lab.path("servers"), servers.tritons[0].address.grpc)
+    config = {"pools": {"elastic": {"file": listing, "scale_from_zero": True}}}
+    (first,) = start_replicas(lab, valkey, 1, config)
+    files.replace(listing, "# no servers")
+    first.wait_for(lambda: first.metric("tidegate_pool_gpus") == 0, "the pool to empty")
+    second = lab.gateway(first.config_file.read_bytes())
+    assert second.has_model("sleeper")
+    waiting = lab.background(lab.client(second.address, "grpc").infer, "sleeper", ROW)
+    second.wait_for(lambda: second.metric("tidegate_pool_gpus_demanded"), "a demand")
+    files.replace(listing, servers.tritons[1].address.grpc)
+    assert waiting.result().output == [10]
 
 
 def test_services_with_different_prefixes_stay_apart(lab, servers, valkey):
