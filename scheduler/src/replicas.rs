@@ -111,33 +111,24 @@ pub fn slices(tenants: &[TenantDemand], pools: impl Fn(Pools) -> (f64, f64)) -> 
                     && other.spec.cap.is_none_or(|cap| other.gpus() < 0.9 * cap)
             };
             let waiting: Vec<_> = rivals().filter(waits_elsewhere).take(2).collect();
-            let is_contended = gpus > 0.0 && in_use >= CONTENDED * gpus && !waiting.is_empty();
-            is_contended.then(|| {
-                (fill(&rivals().map(TenantDemand::claim).collect::<Vec<_>>(), total), waiting)
-            })
+            let level = fill(&rivals().map(TenantDemand::claim).collect::<Vec<_>>(), total);
+            (level, if gpus > 0.0 && in_use >= CONTENDED * gpus { waiting } else { Vec::new() })
         });
-        let has_rival =
-            |waiting: &[&TenantDemand]| waiting.iter().any(|other| !std::ptr::eq(*other, tenant));
-        let due = contest.as_ref().filter(|(_, waiting)| has_rival(waiting));
-        let due = due.map(|(level, _)| {
-            SHARE_MARGIN
-                * Claim { most: f64::INFINITY, ..tenant.claim() }
-                    .at(*level)
-                    .max(tenant.spec.guarantee)
-        });
-        let limit = due
-            .into_iter()
-            .chain(tenant.spec.cap)
-            .reduce(f64::min)
-            .filter(|limit| (1e-9..1e9).contains(limit));
+        let (level, waiting) = &*contest;
+        let cap = tenant.spec.cap.unwrap_or(f64::INFINITY);
+        let due =
+            Claim { most: f64::INFINITY, ..tenant.claim() }.at(*level).max(tenant.spec.guarantee);
+        let has_rival = waiting.iter().any(|other| !std::ptr::eq(*other, tenant));
+        let limit = Some(due.min(cap)).filter(|limit| (1e-9..1e9).contains(limit));
         let part = tenant.own_part(limit.unwrap_or(HEADROOM * tenant.gpus().max(1.0)));
-        Slice { part, share: due.map(|gpus| (gpus * part).max(1e-3)) }
+        let share = has_rival.then(|| (SHARE_MARGIN * due * part).max(1e-3));
+        Slice { part, share, due: (limit.unwrap_or(1.0) * part).max(1e-6) }
     };
     tenants.iter().map(slice).collect()
 }
 
 /// This replica's part of a window. Each replica, this one first, has a number of requests in the
-/// servers, and the weight of the tenants whose work waits for them.
+/// servers, and as its weight the GPUs due to the tenants whose work waits for them.
 pub fn window_part(replicas: &[(f64, f64)]) -> f64 {
     let sum = |value: fn(&(f64, f64)) -> f64| replicas.iter().map(value).sum::<f64>();
     let (running, weight, (own_running, own_weight)) =

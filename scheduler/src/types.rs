@@ -89,11 +89,19 @@ pub struct Slice {
     pub part: f64,
     /// GPUs that it may use here, for the sake of tenants that wait elsewhere.
     pub share: Option<f64>,
+    /// GPUs that are due to it here, whether or not it is held to them.
+    pub due: f64,
 }
 
 impl Default for Slice {
     fn default() -> Self {
-        Slice { part: 1.0, share: None }
+        Slice::equal(1)
+    }
+}
+
+impl Slice {
+    pub fn equal(schedulers: usize) -> Slice {
+        Slice { part: 1.0 / schedulers as f64, share: None, due: 1.0 / schedulers as f64 }
     }
 }
 

@@ -102,39 +102,45 @@ pub fn status(gateway: &Gateway) -> Status {
     }
     let mut pools = pools(gateway);
     for pool in &mut pools {
-        for (in_use, demanded) in others.iter().filter_map(|report| report.pools.get(&pool.name)) {
-            (pool.gpus_in_use, pool.gpus_demanded) =
-                (pool.gpus_in_use + in_use, pool.gpus_demanded + demanded);
+        for &(in_use, demanded) in others.iter().filter_map(|report| report.pools.get(&pool.name)) {
+            pool.gpus_in_use += in_use;
+            pool.gpus_demanded += part_of_demand(
+                gateway,
+                &pool.name,
+                pool.servers,
+                demanded,
+                pool.gpus_demanded > 0.0,
+            );
         }
     }
-    let backends = catalog.backends.iter().map(|backend| {
-        let config = backend.config.load();
-        let own = gateway.dispatcher.with(|scheduler, now| {
-            (scheduler.gpus_in_use(now, backend.id), scheduler.in_flight(backend.id))
-        });
-        let loads = others.iter().filter_map(|report| report.servers.get(&backend.name));
-        let (gpus_in_use, in_flight) =
-            loads.fold(own, |sum, load| (sum.0 + load.0, sum.1.saturating_add(load.1)));
-        let state = match backend.monitor.health() {
-            _ if gateway.admin.is_drained(&backend.name) => {
-                let has_work =
-                    gateway.dispatcher.with(|scheduler, _| scheduler.is_busy(backend.id));
-                if has_work || in_flight > 0 { "draining" } else { "drained" }
+    let staying = catalog.backends.iter().map(|backend| (backend, false));
+    let backends = staying.chain(catalog.leaving.iter().map(|backend| (backend, true))).map(
+        |(backend, is_leaving)| {
+            let (config, (gpus_in_use, in_flight, has_work)) =
+                (backend.config.load(), load(gateway, backend));
+            let state = match backend.monitor.health() {
+                _ if is_leaving || gateway.admin.is_drained(&backend.name) => {
+                    if has_work {
+                        "draining"
+                    } else {
+                        "drained"
+                    }
+                }
+                Some(Health::Up) => "up",
+                Some(Health::Draining) => "draining",
+                _ => "down",
+            };
+            Backend {
+                name: backend.name.clone(),
+                pool: config.pool.name.clone(),
+                state: state.into(),
+                gpus: config.gpus.unwrap_or_else(|| backend.monitor.inventory().gpus()),
+                in_flight,
+                gpus_in_use,
+                models: lanes.remove(&backend.id).unwrap_or_default(),
             }
-            Some(Health::Up) => "up",
-            Some(Health::Draining) => "draining",
-            _ => "down",
-        };
-        Backend {
-            name: backend.name.clone(),
-            pool: config.pool.name.clone(),
-            state: state.into(),
-            gpus: config.gpus.unwrap_or_else(|| backend.monitor.inventory().gpus()),
-            in_flight,
-            gpus_in_use,
-            models: lanes.remove(&backend.id).unwrap_or_default(),
-        }
-    });
+        },
+    );
     let models = catalog.models.values().flat_map(|model| &model.ready).map(|model| Model {
         name: model.name.clone(),
         version: model.version.to_string(),
@@ -157,6 +163,33 @@ fn other_replicas(gateway: &Gateway) -> Arc<Vec<Report>> {
     gateway.replicas.as_ref().map(|replicas| replicas.others.load_full()).unwrap_or_default()
 }
 
+/// From all replicas: GPUs in use, requests in flight, and whether it has those or open sequences.
+pub fn load(gateway: &Gateway, backend: &crate::backend::Backend) -> (f64, u32, bool) {
+    let own = gateway.dispatcher.with(|scheduler, now| {
+        (
+            scheduler.gpus_in_use(now, backend.id),
+            scheduler.in_flight(backend.id),
+            scheduler.is_busy(backend.id),
+        )
+    });
+    let others = other_replicas(gateway);
+    let loads = others.iter().filter_map(|report| report.servers.get(&backend.name));
+    loads.fold(own, |sum, load| (sum.0 + load.0, sum.1.saturating_add(load.1), sum.2 || load.2))
+}
+
+/// Replicas that each ask for an empty pool's first server mean the same one.
+fn part_of_demand(
+    gateway: &Gateway,
+    pool: &str,
+    servers: u32,
+    demanded: f64,
+    asks_here: bool,
+) -> f64 {
+    let asks = |report: &&Report| report.pools.get(pool).is_some_and(|own| own.1 > 0.0);
+    let askers = other_replicas(gateway).iter().filter(asks).count() + usize::from(asks_here);
+    if servers == 0 { demanded / askers.max(1) as f64 } else { demanded }
+}
+
 /// This replica's own use and demand.
 pub fn pools(gateway: &Gateway) -> Vec<Pool> {
     let all = gateway.dispatcher.with(|scheduler, now| scheduler.pools(now));
@@ -164,8 +197,11 @@ pub fn pools(gateway: &Gateway) -> Vec<Pool> {
     let first_server = 1.0 / gateway.replicas.as_ref().map_or(1, Replicas::count) as f64;
     let describe = |pool: &Arc<crate::config::Pool>| {
         let PoolStatus { servers, gpus, gpus_in_use, gpus_demanded } = all[usize::from(pool.index)];
-        let gpus_demanded =
-            if gateway.fleet.awaits_first_server(pool) { first_server } else { gpus_demanded };
+        let gpus_demanded = if gateway.fleet.awaits_first_server(pool) {
+            first_server
+        } else {
+            part_of_demand(gateway, &pool.name, servers, gpus_demanded, true)
+        };
         Pool {
             name: pool.name.clone(),
             servers,

@@ -152,12 +152,13 @@ impl Fleet {
             return;
         };
         let member = &mut state.members[position];
-        let has_left = member.leaving
-            && (given_up || !gateway.dispatcher.with(|scheduler, _| scheduler.is_busy(backend.id)));
+        let has_left =
+            member.leaving && (given_up || !crate::admin::status::load(gateway, backend).2);
         if has_left {
             state.members.remove(position);
             gateway.dispatcher.remove_server(backend.id);
             tracing::info!(backend = backend.name, "the backend has left");
+            state.rebuild(gateway);
         } else if std::mem::replace(&mut member.given_up, given_up) != given_up {
             state.rebuild(gateway);
         }
@@ -232,9 +233,12 @@ impl State {
         let servers: Vec<_> = staying
             .chain(standing_in.map(|standby| (&standby.backend, standby.given_up)))
             .collect();
-        let leaving =
-            self.members.iter().filter(|member| member.leaving).map(|member| member.backend.id);
-        self.lanes.rebuild(gateway, &servers, &leaving.collect());
+        let leaving = self
+            .members
+            .iter()
+            .filter(|member| member.leaving)
+            .map(|member| member.backend.clone());
+        self.lanes.rebuild(gateway, &servers, leaving.collect());
         gone.iter().for_each(|standby| gateway.dispatcher.remove_server(standby.backend.id));
     }
 }

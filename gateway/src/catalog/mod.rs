@@ -28,6 +28,8 @@ pub struct Catalog {
     pub models: BTreeMap<String, Model>,
     /// In the order of the configuration.
     pub backends: Vec<Arc<Backend>>,
+    /// No longer wanted, and finishing their work.
+    pub leaving: Vec<Arc<Backend>>,
     /// Stand-ins for the pools that have no server.
     pub standbys: Vec<Arc<Backend>>,
     /// Servers that are left out for a model, because their signature differs.

@@ -32,10 +32,10 @@ impl Lanes {
         &mut self,
         gateway: &Gateway,
         servers: &[(&Arc<Backend>, bool)],
-        leaving: &HashSet<ServerId>,
+        leaving: Vec<Arc<Backend>>,
     ) {
         let (config, previous) = (gateway.config.load(), gateway.catalog.load_full());
-        let mut catalog = Catalog::default();
+        let mut catalog = Catalog { leaving, ..Catalog::default() };
         let mut claims: BTreeMap<ModelKey, Vec<Claim>> = BTreeMap::new();
         for &(backend, given_up) in servers {
             let (inventory, configured) = (backend.monitor.inventory(), backend.config.load());
@@ -85,7 +85,7 @@ impl Lanes {
             gateway.dispatcher.set_holders(&version);
             catalog.models.entry(version.name.clone()).or_default().ready.push(version);
         }
-        self.publish(gateway, &previous, catalog, lanes, leaving);
+        self.publish(gateway, &previous, catalog, lanes);
     }
 
     /// Lanes open before the catalog leads to them, and close after it has stopped.
@@ -95,7 +95,6 @@ impl Lanes {
         previous: &Catalog,
         catalog: Catalog,
         lanes: HashMap<(ServerId, ModelId), LaneSpec>,
-        leaving: &HashSet<ServerId>,
     ) {
         let set = |(server, model), spec| {
             gateway.dispatcher.with(|scheduler, now| scheduler.set_lane(now, server, model, spec))
@@ -104,6 +103,7 @@ impl Lanes {
             .iter()
             .filter(|(key, spec)| self.0.get(key) != Some(spec))
             .for_each(|(&key, &spec)| set(key, Some(spec)));
+        let leaving: HashSet<_> = catalog.leaving.iter().map(|backend| backend.id).collect();
         gateway.catalog.store(Arc::new(catalog));
 
         let served: HashSet<_> = lanes.keys().map(|&(_, model)| model).collect();

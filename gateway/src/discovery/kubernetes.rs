@@ -47,7 +47,9 @@ async fn watch(client: Client, service: &Service, report: impl Fn(Lookup)) -> St
             }
             Ok(Event::Delete(slice)) => drop(slices.remove(&slice.name_any())),
             Ok(Event::InitDone) => {}
-            Err(error) => return error.to_string(),
+            Err(error) => {
+                return format!("{error} ({})", anyhow::Chain::new(&error).last().unwrap_or(&error));
+            }
         }
         if is_whole {
             report(servers(&slices.values().collect::<Vec<_>>()));

@@ -134,9 +134,8 @@ pub async fn serve<E: Exchange>(client: &Client, job: Job, exchange: E) -> Serve
             (&shared_step, &report.model, &report.attempt)
         {
             let has_state = report.fate == Fate::Ok || step.start && report.fate == Fate::Error;
-            let unpinned_on =
-                (has_state && is_pinned == Some(false)).then_some(holder.backend.name.as_str());
-            Box::pin(replicas.after_step(model, step, unpinned_on)).await;
+            let held_by = has_state.then_some(holder.backend.name.as_str());
+            Box::pin(replicas.after_step(model, step, held_by, is_pinned == Some(true))).await;
         }
         let status = match landing {
             Landing::Answered(reply) => break (Ok(reply), None),

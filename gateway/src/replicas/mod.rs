@@ -93,6 +93,9 @@ impl Replicas {
         };
         let followed = match exchanged {
             Ok((revision, others)) => {
+                if !self.is_up() {
+                    self.restore_pins().await;
+                }
                 self.take_reports(gateway, &own, &others, course);
                 admin::follow_shared_state(gateway, revision).await
             }
@@ -140,7 +143,7 @@ impl Replicas {
         }
         self.count.store(others.len() + 1, Relaxed);
         report::take_slice(gateway, &std::iter::once(own).chain(&others).collect::<Vec<_>>());
-        pins::forget(gateway, others.iter().flat_map(|report| &report.ended));
+        pins::forget(&self.pins, gateway, others.iter().flat_map(|report| &report.ended));
         self.others.store(Arc::new(others));
     }
 }

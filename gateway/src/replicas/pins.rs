@@ -17,11 +17,14 @@ const MARGIN: Duration = Duration::from_secs(600);
 /// Long enough for every replica to read one report with it.
 const ANNOUNCED_FOR: Duration = Duration::from_millis(600);
 const MAX_ANNOUNCED: usize = 4096;
+const MAX_SEEN: usize = 100_000;
 
 #[derive(Default)]
 pub struct Pins {
     /// Steps that were sent in order must reach the scheduler in order, however long Valkey takes.
     turnstiles: [tokio::sync::Mutex<()>; 32],
+    /// What this replica has seen, for a Valkey that has lost it: the server, and until when.
+    seen: Mutex<HashMap<Box<[u8]>, (String, Instant)>>,
     ended: Mutex<VecDeque<(Instant, (String, String))>>,
 }
 
@@ -30,7 +33,10 @@ fn life(model: &ModelVersion) -> Duration {
 }
 
 impl Pins {
+    /// Also forgets the pins that have run out.
     pub fn lately_ended(&self) -> Vec<(String, String)> {
+        let now = Instant::now();
+        self.seen.lock().retain(|_, (_, until)| *until > now);
         let mut ended = self.ended.lock();
         ended.retain(|(at, _)| at.elapsed() < ANNOUNCED_FOR);
         ended.iter().map(|(_, sequence)| sequence.clone()).collect()
@@ -42,7 +48,11 @@ impl Pins {
 }
 
 /// Frees the slots of sequences that were started here and have ended elsewhere.
-pub fn forget<'a>(gateway: &Gateway, ended: impl Iterator<Item = &'a (String, String)>) {
+pub fn forget<'a>(
+    pins: &Pins,
+    gateway: &Gateway,
+    ended: impl Iterator<Item = &'a (String, String)>,
+) {
     let catalog = gateway.catalog.load();
     let stateful =
         catalog.models.values().flat_map(|model| &model.ready).filter(|model| model.may_keep_state);
@@ -50,6 +60,7 @@ pub fn forget<'a>(gateway: &Gateway, ended: impl Iterator<Item = &'a (String, St
     for (model, key) in
         ended.filter_map(|(model, key)| Some((*models.get(model)?, hex::decode(key).ok()?)))
     {
+        pins.seen.lock().remove(&key[..]);
         gateway.dispatcher.with(|scheduler, now| scheduler.adopt_sequence(now, model, &key, None));
     }
 }
@@ -78,16 +89,40 @@ impl Replicas {
     }
 
     /// Call it before the client has the reply, and so can send the next step elsewhere.
-    pub async fn after_step(&self, model: &ModelVersion, step: &Step, unpinned_on: Option<&str>) {
+    pub async fn after_step(
+        &self,
+        model: &ModelVersion,
+        step: &Step,
+        held_by: Option<&str>,
+        is_pinned: bool,
+    ) {
         if step.end {
             let _guard = self.pins.turnstile(step).lock().await;
             let _ = self.valkey.unpin(&step.key).await;
+            self.pins.seen.lock().remove(&step.key);
             let mut ended = self.pins.ended.lock();
             ended.truncate(MAX_ANNOUNCED - 1);
             ended.push_front((Instant::now(), (model_name(model), hex::encode(&step.key))));
-        } else if let Some(server) = unpinned_on {
-            let _guard = self.pins.turnstile(step).lock().await;
-            let _ = self.valkey.pin(&step.key, server, life(model)).await;
+        } else if let Some(server) = held_by {
+            if !is_pinned {
+                let _guard = self.pins.turnstile(step).lock().await;
+                let _ = self.valkey.pin(&step.key, server, life(model)).await;
+            }
+            let mut seen = self.pins.seen.lock();
+            if seen.len() < MAX_SEEN || seen.contains_key(&step.key) {
+                seen.insert(step.key.clone(), (server.into(), Instant::now() + life(model)));
+            }
+        }
+    }
+
+    /// After an outage. A pin that Valkey has is newer, and stays.
+    pub async fn restore_pins(&self) {
+        let seen: Vec<_> = self.pins.seen.lock().clone().into_iter().collect();
+        for some in seen.chunks(1024) {
+            let each = some.iter().map(|(key, (server, until))| {
+                self.valkey.restore_pin(key, server, *until - Instant::now())
+            });
+            futures_util::future::join_all(each).await;
         }
     }
 }

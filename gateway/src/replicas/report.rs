@@ -19,11 +19,11 @@ const LEAST_GPUS: f64 = 1e-4;
 #[serde(default)]
 pub struct Report {
     pub tenants: BTreeMap<String, TenantReport>,
-    /// GPUs in use, and requests in flight.
-    pub servers: BTreeMap<String, (f64, u32)>,
+    /// GPUs in use, requests in flight, and whether it has those or open sequences.
+    pub servers: BTreeMap<String, (f64, u32, bool)>,
     /// GPUs in use, and demanded.
     pub pools: BTreeMap<String, (f64, f64)>,
-    /// By model and then pool: requests in flight, and the weight that waits.
+    /// By model and then pool: requests in flight, and the GPUs due to what waits.
     lanes: BTreeMap<String, BTreeMap<String, (f64, f64)>>,
     /// Models and keys of sequences that have just ended.
     pub ended: Vec<(String, String)>,
@@ -70,13 +70,17 @@ impl Report {
                 report.tenants.insert(tenant.name.clone(), own);
             }
         }
-        for backend in &catalog.backends {
+        for backend in catalog.backends.iter().chain(&catalog.leaving) {
             let load = gateway.dispatcher.with(|scheduler, now| {
-                (scheduler.gpus_in_use(now, backend.id), scheduler.in_flight(backend.id))
+                (
+                    scheduler.gpus_in_use(now, backend.id),
+                    scheduler.in_flight(backend.id),
+                    scheduler.is_busy(backend.id),
+                )
             });
             report
                 .servers
-                .extend((load.0 > LEAST_GPUS || load.1 > 0).then(|| (backend.name.clone(), load)));
+                .extend((load.0 > LEAST_GPUS || load.2).then(|| (backend.name.clone(), load)));
         }
         let pools = gateway.dispatcher.with(|scheduler, now| scheduler.pools(now));
         for (pool, status) in config.pools.iter().map(|pool| (pool, pools[usize::from(pool.index)]))
@@ -101,7 +105,7 @@ impl Report {
 /// This replica's report comes first.
 pub fn take_slice(gateway: &Gateway, reports: &[&Report]) {
     let (config, tenants) = (gateway.config.load(), gateway.roster.tenants());
-    let usual = Slice { part: 1.0 / reports.len() as f64, share: None };
+    let usual = Slice::equal(reports.len());
     // A tenant of a template may be known only to the replicas that it has called.
     let names: BTreeSet<_> = reports.iter().flat_map(|report| report.tenants.keys()).collect();
     let overrides = gateway.roster.overrides();
@@ -172,8 +176,7 @@ pub fn take_slice(gateway: &Gateway, reports: &[&Report]) {
 
 /// The rule that is safe without any word from the others.
 pub fn take_equal_slice(gateway: &Gateway, replicas: usize) {
-    let (slice, tenants) =
-        (Slice { part: 1.0 / replicas as f64, share: None }, gateway.roster.tenants());
+    let (slice, tenants) = (Slice::equal(replicas), gateway.roster.tenants());
     gateway.dispatcher.with(|scheduler, now| {
         scheduler.set_slices(now, slice, tenants.iter().map(|tenant| (tenant.id, slice)));
         scheduler.set_window_parts(now, |_, _| slice.part);

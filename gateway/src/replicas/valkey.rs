@@ -132,6 +132,22 @@ impl Valkey {
             .await
     }
 
+    pub async fn restore_pin(
+        &self,
+        sequence: &[u8],
+        server: &str,
+        life: Duration,
+    ) -> anyhow::Result<()> {
+        self.ask(
+            self.on_pin("SET", sequence)
+                .arg(server)
+                .arg("NX")
+                .arg("PX")
+                .arg(life.as_millis() as u64 + 1),
+        )
+        .await
+    }
+
     /// Also renews it.
     pub async fn pinned(&self, sequence: &[u8], life: Duration) -> anyhow::Result<Option<String>> {
         self.ask(self.on_pin("GETEX", sequence).arg("PX").arg(life.as_millis() as u64)).await

@@ -220,6 +220,10 @@ impl Lane {
         self.state.observer.shared_at = Some(now);
     }
 
+    pub fn note_thrift(&mut self, now: Time) {
+        self.state.observer.thrifty_at = Some(now);
+    }
+
     pub fn has_sequence_slot(&self) -> bool {
         self.state.spec.sequences.is_none_or(|spec| self.state.sequences < spec.slots)
     }

@@ -36,6 +36,8 @@ pub struct Observer {
     busy_since: Time,
     /// When a tenant with no backlog was last served ahead of one with.
     pub shared_at: Option<Time>,
+    /// When a tenant was last served whose cap sets its pace. It gains only from full batches.
+    pub thrifty_at: Option<Time>,
     /// The count and summed latency of our own requests since the last statistics.
     unreported: (f64, f64),
     outside: Average,
@@ -218,7 +220,8 @@ impl Observer {
         Evidence {
             curve: self.speed.curve(),
             shape_known: self.speed.overhead().is_some(),
-            saturated: self.integrated_to.since(self.busy_since) > SATURATED_AFTER,
+            saturated: self.integrated_to.since(self.busy_since) > SATURATED_AFTER
+                || self.thrifty_at.is_some_and(|at| self.integrated_to.since(at) < SATURATED_AFTER),
             shared: self.shared_at.is_some_and(|at| self.integrated_to.since(at) < SHARED_FOR),
             inferred: self.statistics_at.is_none(),
             request_size: self.request_size.or(1.0),

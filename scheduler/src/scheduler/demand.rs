@@ -19,7 +19,7 @@ impl Scheduler {
         self.servers.get(server).map_or(0.0, |server| server.gpus_in_use.at(now))
     }
 
-    /// For each pool of a model, the requests in it, and the weight of the tenants that wait for it.
+    /// For each pool of a model, the requests in it, and the GPUs due to the tenants that wait for it.
     pub fn model_activity(&self, now: Time, id: ModelId) -> BTreeMap<u8, (f64, f64)> {
         let (mut pools, Some(model)) = (BTreeMap::<_, (f64, f64)>::new(), self.models.get(id))
         else {
@@ -35,7 +35,7 @@ impl Scheduler {
                     && !tenant.is_bound_by_cap(now)
                     && tenant.spec.cap != Some(0.0)
             });
-            let weight: f64 = eager.map(|tenant| tenant.spec.weight).sum();
+            let weight: f64 = eager.map(|tenant| tenant.slice.due).sum();
             members(model.pools & queue.class.affinity.allowed)
                 .for_each(|pool| pools.entry(pool).or_default().1 += weight);
         }

@@ -171,6 +171,9 @@ impl Scheduler {
         let crowding = host.note_crowding(now);
         host.busy_instances += u32::from(lane.has_idle_instance());
         let load = lane.start(now, rows, size, host.work_beside(lane));
+        if self.tenants[tenant].is_bound_by_cap(now) {
+            lane.note_thrift(now);
+        }
         lane.overdrawn |= way == Way::Overdraft;
         host.work += load.work;
         host.requests += 1;

@@ -247,8 +247,9 @@ impl Scheduler {
 
     /// Whether the server has work in flight, or open sequences.
     pub fn is_busy(&self, server: ServerId) -> bool {
-        self.servers.get(server).is_some_and(|server| server.requests > 0)
-            || self.sequences.values().any(|sequence| sequence.is_on(server))
+        let mut lanes =
+            self.models.values().filter_map(|model| model.lanes.get(model.position(server)?));
+        self.in_flight(server) > 0 || lanes.any(|lane| lane.state.sequences > 0)
     }
 
     /// Attempts that the server has not answered yet.

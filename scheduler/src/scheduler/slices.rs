@@ -23,6 +23,7 @@ impl Scheduler {
         for (id, slice) in slices {
             let Some(tenant) = self.tenants.get_mut(id) else { continue };
             let old = tenant.slice;
+            tenant.slice.due = slice.due;
             if differs(old.part, slice.part)
                 || old
                     .share
