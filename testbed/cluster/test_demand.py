@@ -105,6 +105,15 @@ def test_models_stay_and_requests_wait_for_the_first_server(lab, server, end):
     wait_until(lambda: scaled.demand() >= 1, "demand")
     scaled.scale_to(main=server)
     assert [call.result().output for call in calls] == [[10]] * len(calls)
+
+
+def test_demand_returns_to_exactly_zero(lab):
+    """An autoscaler would round anything else up to a server."""
+    scaled = Scaled(lab)
+    scaled.scale_to(main=start_emulator(lab))
+    scaled.gateway.await_ready()
+    client = lab.client(scaled.gateway.address, "grpc")
+    wait_until(lambda: client.infer("echo", ROW).code == "OK" and scaled.demand() > 0, "demand")
     wait_until(lambda: scaled.demand() == 0, "the demand to end")
 
 
