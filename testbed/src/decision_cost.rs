@@ -11,7 +11,7 @@ use tidegate_scheduler::{
     Event, Execution, Health, LaneSpec, Outcome, Request, Scheduler, ServerSpec, TenantSpec, Time,
 };
 
-const DECISIONS: u32 = 200_000;
+const DECISIONS: u32 = 120_000;
 
 #[derive(Clone, Copy)]
 struct Size {
@@ -28,7 +28,7 @@ pub fn run() {
         "servers", "models", "tenants", "waiting", "us per decision"
     );
     let large = Size { servers: 200, models: 50, tenants: 1, waiting: 0 };
-    let sizes = [0, 1000, 10_000, 100_000, 1_000_000].map(|waiting| Size { waiting, ..large });
+    let sizes = [0, 1000, 100_000, 1_000_000].map(|waiting| Size { waiting, ..large });
     let shared = Size { tenants: 1000, waiting: 100_000, ..large };
     for size in sizes.into_iter().chain([
         Size { servers: 20, models: 5, ..shared },

@@ -117,7 +117,14 @@ async fn change(gateway: &Gateway, edit: impl Fn(&mut State)) -> anyhow::Result<
     let mut store = gateway.admin.store.lock().await;
     let changed = match &gateway.replicas {
         Some(replicas) => store.change_shared(replicas, gateway.usage.rows(), edit).await,
-        None => store.change_file(gateway.usage.rows(), edit).await,
+        None => {
+            // A reload may have brought the first pool that needs one.
+            let config = gateway.config.load_full();
+            if store.file.is_none() && config.pools.iter().any(|pool| pool.scales_from_zero) {
+                store.file = Some(StateFile::open(&config.state_file.0)?.0);
+            }
+            store.change_file(gateway.usage.rows(), edit).await
+        }
     };
     enact(gateway, &store.state);
     changed
@@ -158,6 +165,14 @@ pub async fn keep_house(gateway: Arc<Gateway>) {
         }
         warned = warning;
         gateway.fleet.follow_standbys(&gateway);
+        let departed = gateway.fleet.take_departed();
+        if !departed.is_empty()
+            && let Err(error) =
+                change(&gateway, |state| state.drained.retain(|name| !departed.contains(name)))
+                    .await
+        {
+            tracing::error!(?departed, "these addresses stay drained: {error:#}");
+        }
         let changed = gateway.fleet.take_unsaved();
         if saved.elapsed() >= interval || !changed.is_empty() {
             gateway.admin.pools.lock()[1].extend(changed);

@@ -27,6 +27,10 @@ struct State {
     lanes: Lanes,
     /// The first catalog waits for every backend, so that it does not depend on who answers first.
     started: bool,
+    /// A new configuration's servers are being asked for their models, so none may leave yet.
+    is_applying: bool,
+    /// Drained servers that discovery no longer finds, whose addresses may go to others.
+    departed: Vec<String>,
 }
 
 struct Member {
@@ -47,6 +51,8 @@ impl Fleet {
     /// Makes the backends those of the current configuration, and returns when the new ones have
     /// been asked for their models. Only then do the old ones leave, so that no model has a gap.
     pub async fn apply(&self, gateway: &Arc<Gateway>) {
+        self.0.lock().is_applying = true;
+        gateway.discoveries.apply(gateway).await;
         let config = gateway.config.load_full();
         let wanted = gateway.discoveries.backends(&config);
         let unknown: Vec<_> = {
@@ -61,7 +67,10 @@ impl Fleet {
             futures_util::future::join_all(unknown.iter().map(|backend| backend.monitor.survey()));
         let _ =
             tokio::time::timeout(2 * config.health.timeout + Duration::from_secs(1), surveys).await;
-        self.0.lock().started = true;
+        {
+            let mut state = self.0.lock();
+            (state.started, state.is_applying) = (true, false);
+        }
         self.follow_discovery(gateway);
     }
 
@@ -70,6 +79,9 @@ impl Fleet {
         let (wanted, mut state) =
             (gateway.discoveries.backends(&gateway.config.load()), self.0.lock());
         wanted.iter().for_each(|wanted| state.admit(gateway, wanted));
+        if state.is_applying {
+            return;
+        }
         let position = |member: &Member| wanted.iter().position(|wanted| member.is(wanted));
         state.members.iter_mut().for_each(|member| member.leaving = position(member).is_none());
         state.members.sort_by_cached_key(position);
@@ -120,6 +132,10 @@ impl Fleet {
         changed.collect()
     }
 
+    pub fn take_departed(&self) -> Vec<String> {
+        std::mem::take(&mut self.0.lock().departed)
+    }
+
     /// Whether the pool would stay empty for good, since nobody can ask for models that are not known.
     pub fn awaits_first_server(&self, pool: &Pool) -> bool {
         let is_blank = |standby: &Standby| standby.backend.monitor.inventory().ready.is_empty();
@@ -156,6 +172,11 @@ impl Fleet {
             member.leaving && (given_up || !crate::admin::status::load(gateway, backend).2);
         if has_left {
             state.members.remove(position);
+            if backend.config.load().pool.discovery.is_some()
+                && gateway.admin.is_drained(&backend.name)
+            {
+                state.departed.push(backend.name.clone());
+            }
             gateway.dispatcher.remove_server(backend.id);
             tracing::info!(backend = backend.name, "the backend has left");
             state.rebuild(gateway);
@@ -205,9 +226,9 @@ impl State {
                 is_unsaved: false,
             });
             standby.backend.reconfigure(config);
-            // A server that died is still listed for a while, and must not double the hold.
+            // Otherwise a server that was given up would have its hold twice.
             let counts =
-                |member: &&Member| !member.leaving && !(member.given_up && pool.scales_from_zero);
+                |member: &&Member| !(member.leaving || member.given_up && pool.scales_from_zero);
             let own = self.members.iter().filter(counts).map(|member| &member.backend);
             let own = own.filter(|backend| backend.config.load().pool.index == pool.index);
             let held = own

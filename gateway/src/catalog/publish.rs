@@ -142,7 +142,13 @@ fn settle<'a>(
 ) -> Vec<Claim<'a>> {
     let votes: Vec<_> = claims.iter().map(|claim| claim.description.signature()).collect();
     let in_service = previous.find(key).map(|version| version.description().signature());
-    let Some(elected) = elect(&votes, in_service.as_ref()) else { return claims };
+    // What a pool once held must not outvote a server that is there.
+    let real = claims.iter().zip(&votes).filter(|(claim, _)| !claim.backend.is_standby());
+    let real: Vec<_> = real.map(|(_, vote)| vote.clone()).collect();
+    let Some(elected) = elect(if real.is_empty() { &votes } else { &real }, in_service.as_ref())
+    else {
+        return claims;
+    };
     let mut agreed = Vec::new();
     for (claim, vote) in claims.into_iter().zip(&votes) {
         if vote == elected {

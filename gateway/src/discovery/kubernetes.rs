@@ -48,7 +48,10 @@ async fn watch(client: Client, service: &Service, report: impl Fn(Lookup)) -> St
             Ok(Event::Delete(slice)) => drop(slices.remove(&slice.name_any())),
             Ok(Event::InitDone) => {}
             Err(error) => {
-                return format!("{error} ({})", anyhow::Chain::new(&error).last().unwrap_or(&error));
+                return format!(
+                    "{error} ({})",
+                    anyhow::Chain::new(&error).last().unwrap_or(&error)
+                );
             }
         }
         if is_whole {

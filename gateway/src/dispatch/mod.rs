@@ -134,8 +134,17 @@ pub async fn serve<E: Exchange>(client: &Client, job: Job, exchange: E) -> Serve
             (&shared_step, &report.model, &report.attempt)
         {
             let has_state = report.fate == Fate::Ok || step.start && report.fate == Fate::Error;
-            let held_by = has_state.then_some(holder.backend.name.as_str());
-            Box::pin(replicas.after_step(model, step, held_by, is_pinned == Some(true))).await;
+            // A pin that names no server tells every replica that the state is gone.
+            let is_lost = matches!(landing, Landing::Refused(Refusal::SequenceLost));
+            let held_by =
+                if is_lost { Some("") } else { has_state.then_some(holder.backend.name.as_str()) };
+            Box::pin(replicas.after_step(
+                model,
+                step,
+                held_by,
+                is_pinned == Some(true) && !is_lost,
+            ))
+            .await;
         }
         let status = match landing {
             Landing::Answered(reply) => break (Ok(reply), None),

@@ -23,9 +23,17 @@ const MAX_SEEN: usize = 100_000;
 pub struct Pins {
     /// Steps that were sent in order must reach the scheduler in order, however long Valkey takes.
     turnstiles: [tokio::sync::Mutex<()>; 32],
-    /// What this replica has seen, for a Valkey that has lost it: the server, and until when.
-    seen: Mutex<HashMap<Box<[u8]>, (String, Instant)>>,
+    /// For a Valkey that has lost them.
+    seen: Mutex<HashMap<Box<[u8]>, Seen>>,
     ended: Mutex<VecDeque<(Instant, (String, String))>>,
+}
+
+#[derive(Clone)]
+struct Seen {
+    server: String,
+    until: Instant,
+    /// Valkey could not be told, so any pin that it has is older.
+    is_untold: bool,
 }
 
 fn life(model: &ModelVersion) -> Duration {
@@ -36,7 +44,7 @@ impl Pins {
     /// Also forgets the pins that have run out.
     pub fn lately_ended(&self) -> Vec<(String, String)> {
         let now = Instant::now();
-        self.seen.lock().retain(|_, (_, until)| *until > now);
+        self.seen.lock().retain(|_, seen| seen.until > now);
         let mut ended = self.ended.lock();
         ended.retain(|(at, _)| at.elapsed() < ANNOUNCED_FOR);
         ended.iter().map(|(_, sequence)| sequence.clone()).collect()
@@ -104,23 +112,31 @@ impl Replicas {
             ended.truncate(MAX_ANNOUNCED - 1);
             ended.push_front((Instant::now(), (model_name(model), hex::encode(&step.key))));
         } else if let Some(server) = held_by {
-            if !is_pinned {
+            let is_untold = !is_pinned && {
                 let _guard = self.pins.turnstile(step).lock().await;
-                let _ = self.valkey.pin(&step.key, server, life(model)).await;
-            }
+                self.valkey.pin(&step.key, server, life(model)).await.is_err()
+            };
             let mut seen = self.pins.seen.lock();
             if seen.len() < MAX_SEEN || seen.contains_key(&step.key) {
-                seen.insert(step.key.clone(), (server.into(), Instant::now() + life(model)));
+                seen.insert(
+                    step.key.clone(),
+                    Seen { server: server.into(), until: Instant::now() + life(model), is_untold },
+                );
             }
         }
     }
 
-    /// After an outage. A pin that Valkey has is newer, and stays.
+    /// After an outage. A pin that Valkey has stays, unless this replica knows better.
     pub async fn restore_pins(&self) {
         let seen: Vec<_> = self.pins.seen.lock().clone().into_iter().collect();
         for some in seen.chunks(1024) {
-            let each = some.iter().map(|(key, (server, until))| {
-                self.valkey.restore_pin(key, server, *until - Instant::now())
+            let each = some.iter().map(|(key, seen)| {
+                self.valkey.restore_pin(
+                    key,
+                    &seen.server,
+                    seen.until - Instant::now(),
+                    seen.is_untold,
+                )
             });
             futures_util::future::join_all(each).await;
         }

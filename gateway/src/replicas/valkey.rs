@@ -137,15 +137,12 @@ impl Valkey {
         sequence: &[u8],
         server: &str,
         life: Duration,
+        replace: bool,
     ) -> anyhow::Result<()> {
-        self.ask(
-            self.on_pin("SET", sequence)
-                .arg(server)
-                .arg("NX")
-                .arg("PX")
-                .arg(life.as_millis() as u64 + 1),
-        )
-        .await
+        let (mut command, only_if_absent) =
+            (self.on_pin("SET", sequence), (!replace).then_some("NX"));
+        self.ask(command.arg(server).arg(only_if_absent).arg("PX").arg(life.as_millis() as u64 + 1))
+            .await
     }
 
     /// Also renews it.

@@ -125,7 +125,6 @@ async fn apply(
     // New servers may take seconds to answer, and a withdrawn credential must not wait for them.
     applied.listeners.update_endpoints(&config);
     gateway.identity_epoch.fetch_add(1, Release);
-    gateway.discoveries.apply(gateway).await;
     gateway.fleet.apply(gateway).await;
     for model in
         config.models.keys().filter(|&model| !gateway.catalog.load().models.contains_key(model))

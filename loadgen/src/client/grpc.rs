@@ -176,7 +176,7 @@ pub fn add_outputs(response: ModelInferResponse, outputs: &mut Outputs) {
 
 /// Servers other than Triton answer in typed lists.
 fn flatten(contents: InferTensorContents, datatype: &str) -> Vec<u8> {
-    fn ints<T: Into<i128>>(list: Vec<T>) -> impl Iterator<Item = Element<'static>> {
+    fn ints<'a, T: Into<i128>>(list: Vec<T>) -> impl Iterator<Item = Element<'a>> {
         list.into_iter().map(|value| Element::Int(value.into()))
     }
     let floats = contents.fp32_contents.into_iter().map(f64::from).chain(contents.fp64_contents);
@@ -186,7 +186,6 @@ fn flatten(contents: InferTensorContents, datatype: &str) -> Vec<u8> {
         .chain(ints(contents.uint_contents))
         .chain(ints(contents.uint64_contents))
         .chain(floats.map(Element::Float))
-        .map(|element| -> Element { element })
         .chain(contents.bytes_contents.iter().map(|text| Element::Text(text)));
     // A value that does not fit its type leaves the tensor short, which the check reports.
     let mut bytes = Vec::new();

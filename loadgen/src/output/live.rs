@@ -24,6 +24,8 @@ const BUCKETS: [f64; 20] = [
     5.0, 10.0, 60.0, 300.0,
 ];
 
+/// A suffix to the name, further labels, and the value.
+type Sample = (&'static str, String, f64);
 type Counter = (&'static str, &'static str, fn(&Tally) -> u64);
 
 const COUNTERS: [Counter; 5] = [
@@ -70,12 +72,8 @@ impl Live {
 
     fn page(&self) -> String {
         let (all, mut page) = (self.0.lock(), String::new());
-        // Each sample is a suffix to the name, further labels, and the value.
         let mut family =
-            |name: &str,
-             kind: &str,
-             help: &str,
-             samples: &dyn Fn(&Series) -> Vec<(&str, String, f64)>| {
+            |name: &str, kind: &str, help: &str, samples: &dyn Fn(&Series) -> Vec<Sample>| {
                 let _ =
                     writeln!(page, "# HELP loadgen_{name} {help}\n# TYPE loadgen_{name} {kind}");
                 for (labels, series) in all.iter() {

@@ -64,6 +64,8 @@ pub struct LaneState {
     pub spec: LaneSpec,
     /// The model was unloaded here, and the lane lasts only for its work in flight.
     pub retired: bool,
+    /// It stays although retired, since another scheduler's sequences may still come to it.
+    pub is_kept: bool,
     pub standing: Standing,
     pub sequences: u32,
     /// The timer that will open the lane.
@@ -95,6 +97,7 @@ impl Lane {
         let state = LaneState {
             spec,
             retired: false,
+            is_kept: false,
             standing: Standing::default(),
             sequences: 0,
             opens_at: None,

@@ -230,7 +230,11 @@ impl Scheduler {
         let Some(model) = self.models.get_mut(id) else { return };
         let Some(position) = model.position(server) else { return };
         let (lane, host) = (&mut model.lanes[position], &self.servers[server]);
-        if lane.state.retired && lane.requests == 0 && lane.state.sequences == 0 {
+        if lane.state.retired
+            && !lane.state.is_kept
+            && lane.requests == 0
+            && lane.state.sequences == 0
+        {
             return model.remove_lane(server);
         }
         lane.available = host.health == Health::Up && !host.hosts_trial && !lane.state.retired;

@@ -125,7 +125,7 @@ impl Scheduler {
             model.add_lane(Lane::new(server, spec));
         }
         let Some(lane) = model.lane_mut(server) else { return };
-        lane.state.retired = spec.is_none();
+        (lane.state.retired, lane.state.is_kept) = (spec.is_none(), false);
         lane.state.spec = spec.unwrap_or(lane.state.spec);
         lane.configure(&host.spec, host.round_trip);
         model.review_lanes();
@@ -145,7 +145,7 @@ impl Scheduler {
     pub fn drain_lane(&mut self, now: Time, server: ServerId, id: ModelId) {
         let Some(model) = self.models.get_mut(id) else { return };
         if let Some(lane) = model.lane_mut(server) {
-            lane.state.retired = true;
+            (lane.state.retired, lane.state.is_kept) = (true, true);
             model.review_lanes();
             self.refresh_lane(now, id, server);
             self.refuse_unserved(now, id);
