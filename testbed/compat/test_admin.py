@@ -145,7 +145,10 @@ def test_status_describes_servers_models_and_tenants(site, gateway):
     status = json.loads(admin.output("status", "--json"))
     backend = {"name": site.first.address.grpc, "pool": "main", "state": "up", "gpus": 1}
     assert (status["gpus"], status["warnings"]) == (1, [])
-    assert status["backends"] == [{**backend, "in_flight": 0}]
+    (listed,) = status["backends"]
+    assert {**backend, "in_flight": 0, "gpus_in_use": 0}.items() <= listed.items()
+    assert "affine" in [model["name"] for model in listed["models"]]
+    assert [(pool["name"], pool["servers"]) for pool in status["pools"]] == [("main", 1)]
     assert {"name": "affine", "version": "2", "servers": 1, "waiting": 0} in status["models"]
     assert [(x["name"], x["cap"], x["weight"]) for x in status["tenants"]] == [("scan", 2, 1)]
     assert json.loads(admin.output("tenant", "list", "--json")) == status["tenants"]
