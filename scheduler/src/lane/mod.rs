@@ -20,6 +20,8 @@ const IDLE_WEIGHT: f64 = 0.3;
 /// In windows: half of one is a batch.
 const OVERDRAFT: f64 = 1.5;
 
+/// Seconds, before any speed is known. Without it a capped tenant would fill every window for free.
+const FIRST_ESTIMATE: f64 = 0.05;
 /// Seconds. A size is only the client's claim until the request has run.
 const LONGEST_ESTIMATE: f64 = 60.0;
 
@@ -74,6 +76,8 @@ pub struct LaneState {
     /// Of its window, where other schedulers feed the server too.
     pub part: f64,
     rows: u64,
+    /// Of `rows`, those last sent that wait for the same batch.
+    forming: u32,
     size: f64,
     window: Window,
     paced_until: Time,
@@ -104,6 +108,7 @@ impl Lane {
             fixed_window: None,
             part: 1.0,
             rows: 0,
+            forming: 0,
             size: 0.0,
             window: Window::default(),
             paced_until: Time::default(),
@@ -199,6 +204,9 @@ impl Lane {
 
     /// The execution time that a request should take, if it were sent now.
     pub fn estimate(&self, size: f64) -> f64 {
+        if self.curve.seconds(size) <= 0.0 {
+            return FIRST_ESTIMATE;
+        }
         let (requests, in_flight) = (f64::from(self.requests + 1), self.state.size + size);
         let batches = self.batches(requests, in_flight);
         let batch = if batches < requests { in_flight / batches } else { size };
@@ -217,6 +225,13 @@ impl Lane {
         let state = &*self.state;
         let queue_limit = state.spec.queue_limit.map(|limit| limit.saturating_add(self.instances));
         self.requests >= state.standing.most_requests().min(queue_limit.unwrap_or(u32::MAX))
+    }
+
+    /// Rows that could still join the batch that waits in the server.
+    pub fn room_in_batch(&self) -> u32 {
+        let merges = self.state.window.batch_limit > 0.0 && self.state.fixed_window.is_none();
+        let is_forming = merges && self.state.forming > 0 && !self.is_at_server_limit();
+        if is_forming { self.max_batch.saturating_sub(self.state.forming) } else { 0 }
     }
 
     pub fn note_sharing(&mut self, now: Time) {
@@ -320,6 +335,12 @@ impl Lane {
     pub fn start(&mut self, now: Time, rows: u32, size: f64, others: f64) -> Load {
         let forecast = self.finish(now, size, others) - self.bias;
         let before = self.execution_seconds(self.requests, self.state.size);
+        let joined = self.state.forming.saturating_add(rows);
+        self.state.forming = match joined {
+            _ if self.has_idle_instance() => 0,
+            joined if joined > self.max_batch => rows,
+            joined => joined,
+        };
         let state = &mut *self.state;
         let mark = state.observer.start(now, (self.requests, state.size), rows, size);
         state.rows += u64::from(rows);

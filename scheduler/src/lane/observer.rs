@@ -30,8 +30,8 @@ pub struct Observer {
     largest_tried: f64,
     /// The size in flight over the life of the latest request to finish.
     last_company: f64,
-    /// Requests and size in flight, integrated over time up to `integrated_to`.
-    integral: (f64, f64),
+    /// Requests, size and one over requests in flight, integrated over time up to `integrated_to`.
+    integral: (f64, f64, f64),
     integrated_to: Time,
     busy_since: Time,
     /// When a tenant with no backlog was last served ahead of one with.
@@ -60,7 +60,7 @@ enum Warmth {
 pub struct Mark {
     pub sent: Time,
     last_company: f64,
-    integral: (f64, f64),
+    integral: (f64, f64, f64),
 }
 
 impl Observer {
@@ -68,6 +68,7 @@ impl Observer {
         let seconds = now.since(self.integrated_to).max(0.0);
         self.integral.0 += seconds * f64::from(requests);
         self.integral.1 += seconds * size;
+        self.integral.2 += seconds / f64::from(requests.max(1));
         self.integrated_to = now;
     }
 
@@ -112,7 +113,9 @@ impl Observer {
             ((self.integral.0 - mark.integral.0) / latency, self.seconds_inside(latency));
         // Requests on the wire share nothing.
         let company = 1.0 + (requests - 1.0).max(0.0) * inside / latency;
-        inside / (company / f64::from(instances)).max(1.0)
+        // The last of a burst has the server to itself for a while, which its mean company hides.
+        let unevenness = (requests * (self.integral.2 - mark.integral.2) / latency).max(1.0);
+        inside / (company / unevenness / f64::from(instances)).max(1.0)
     }
 
     fn seconds_inside(&self, latency: f64) -> f64 {

@@ -2,7 +2,7 @@
 
 use super::{Scheduler, State, Timer, dispatch::Way};
 use crate::{
-    ModelId, Pools, RequestId, ServerId, TenantId, Time, Wait,
+    ModelId, Policy, Pools, RequestId, ServerId, TenantId, Time, Wait,
     placement::{Choice, Placement},
     queue::{Line, Queue, Tier},
 };
@@ -143,6 +143,11 @@ impl Scheduler {
                     server,
                     if migrated { Way::Migration } else { Way::Plain },
                 );
+                if tier == Tier::Regular && !sample && !migrated {
+                    while let Some(next) = self.filler(now, id, index, tenant, server) {
+                        self.dispatch(now, next, server, Way::Plain);
+                    }
+                }
                 Turn::Taken
             }
             Choice::Late(entry) => {
@@ -175,6 +180,30 @@ impl Scheduler {
                 }
             }
         }
+    }
+
+    /// The tenant's next request, if it fits the batch that is forming and a rival's would not.
+    /// Otherwise small requests would run in the gaps between large ones, at several times the cost.
+    fn filler(
+        &self,
+        now: Time,
+        id: ModelId,
+        index: usize,
+        tenant: TenantId,
+        server: ServerId,
+    ) -> Option<RequestId> {
+        let model =
+            self.models.get(id).filter(|_| self.settings.policy == Policy::EarliestFinish)?;
+        let room =
+            Some(model.lanes[model.position(server)?].room_in_batch()).filter(|&room| room > 0)?;
+        let queue = model.queues.get(index).filter(|queue| !queue.class.starts_sequence)?;
+        let (_, rival) = queue.turns(Tier::Regular).find(|&(_, other)| other != tenant)?;
+        let next = |tenant| queue.line(tenant).filter(|line| !line.has_only_late())?.first();
+        let (own, rivals) = (next(tenant)?.id, next(rival)?.id);
+        let fits = |id: RequestId| self.requests[id].request.rows <= room;
+        let may_go =
+            self.requests[own].tried.is_empty() && self.tenants[tenant].capped_until(now).is_none();
+        (may_go && fits(own) && !fits(rivals)).then_some(own)
     }
 
     /// Work has ended on `server`, so only there can a tenant's reason to yield have gone.

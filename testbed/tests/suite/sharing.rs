@@ -98,6 +98,15 @@ fn a_light_tenant_nears_its_share_where_batches_could_be_huge() {
 }
 
 #[test]
+fn small_requests_fill_their_batches_beside_ones_that_take_a_whole_batch() {
+    let mut mixed = scenario(&[2.0, 2.0], &[(PLAIN, 256, 2), (PLAIN, 16, 32)]);
+    mixed.models = vec![Model::batched(12.0, 0.5, 32)];
+    assert_gpus(&mixed, [1.0, 1.0]);
+    let of_capacity = run(&mixed).rows_per_second(STEADY) / (2.0 * 32.0 / 0.014);
+    assert!(of_capacity > 0.95, "{of_capacity}");
+}
+
+#[test]
 fn a_single_request_does_not_queue_behind_a_flood() {
     let outcome = run(&scenario(&[2.0, 2.0], &[(PLAIN, 128, 16), (PLAIN, 1, 16)]));
     let mut latencies: Vec<_> =
@@ -128,6 +137,13 @@ fn caps_hold_on_unequal_servers_and_fail_nothing() {
         }
     }
     assert_all("error over its tolerance", figures, |ratio| ratio.abs() < 1.0);
+}
+
+#[test]
+fn a_cap_holds_before_any_speed_is_known() {
+    let outcome =
+        run(&scenario(&[1.0, 2.0, 4.0], &[(TenantSpec { cap: Some(0.25), ..PLAIN }, 64, 16)]));
+    assert!(outcome.gpus(0, 0.0..0.5) < 0.45, "{}", outcome.gpus(0, 0.0..0.5));
 }
 
 #[test]
