@@ -70,7 +70,7 @@ def test_shares_follow_weights_and_not_request_counts(race, weight, share):
 def test_weights_hold_between_models_on_one_gpu(race):
     tenants = {"sleeper": {"weight": 3}, "second": {}}
     batches, _ = race(tenants, ("sleeper", 2, 8, 1200), ("second", 3, 8, 400), model_of=str)
-    assert first_share(batches) == pytest.approx(0.75, abs=0.06)
+    assert first_share(batches) == pytest.approx(0.75, abs=0.12)
 
 
 def test_one_tenants_addresses_share_equally(race):

@@ -20,8 +20,6 @@ const IDLE_WEIGHT: f64 = 0.3;
 /// In windows: half of one is a batch.
 const OVERDRAFT: f64 = 1.5;
 
-/// Seconds, before any speed is known. Without it a capped tenant would fill every window for free.
-const FIRST_ESTIMATE: f64 = 0.05;
 /// Seconds. A size is only the client's claim until the request has run.
 const LONGEST_ESTIMATE: f64 = 60.0;
 
@@ -204,9 +202,6 @@ impl Lane {
 
     /// The execution time that a request should take, if it were sent now.
     pub fn estimate(&self, size: f64) -> f64 {
-        if self.curve.seconds(size) <= 0.0 {
-            return FIRST_ESTIMATE;
-        }
         let (requests, in_flight) = (f64::from(self.requests + 1), self.state.size + size);
         let batches = self.batches(requests, in_flight);
         let batch = if batches < requests { in_flight / batches } else { size };

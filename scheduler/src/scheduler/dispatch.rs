@@ -19,6 +19,9 @@ pub enum Way {
     Overdraft,
 }
 
+/// Seconds, before any speed is known. Without it a capped tenant would fill every window for free.
+const FIRST_ESTIMATE: f64 = 0.05;
+
 /// The last moment at which an error still reaches the client before its own timer fires.
 fn last_notice(tracked: &Tracked) -> Option<Time> {
     let lead = |at: Time| (0.05 * at.since(tracked.arrived)).clamp(0.02, 5.0);
@@ -156,9 +159,14 @@ impl Scheduler {
 
         let (model, host) = (&mut self.models[model_id], &mut self.servers[server]);
         let lane = &model.lanes[position];
+        let (seconds, speed) = match host.overlap.split(lane.estimate(size), None) {
+            // A guess says nothing about sizes, so it counts toward the cap and not toward shares.
+            0.0 if self.tenants[tenant].spec.cap.is_some() => (FIRST_ESTIMATE, 0.0),
+            seconds => (seconds, model.relative_speed(lane, size)),
+        };
         let charge = Charge {
-            seconds: host.overlap.split(lane.estimate(size), None),
-            speed: model.relative_speed(lane, size),
+            seconds,
+            speed,
             pool: lane.pool,
             is_exempt: self.settings.exempt.contains(lane.pool),
             is_step: request.step.as_ref().is_some_and(|step| !step.start),

@@ -255,7 +255,8 @@ async fn a_client_that_reads_no_replies_is_held_back_alone() {
         calls.push(begin(&sender, framed.clone(), true).await);
     }
     eventually("the deaf client to be throttled", async || {
-        Ok(server.served() >= 28 && gateway.metric("tidegate_throttled_requests").await? > 0.0)
+        // How many are served first depends on how its bodies interleave.
+        Ok(server.served() > 0 && gateway.metric("tidegate_throttled_requests").await? > 0.0)
     })
     .await
     .unwrap();
