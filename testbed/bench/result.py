@@ -1,6 +1,7 @@
 """What a benchmark measured, in the form that is saved as JSON."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -47,6 +48,24 @@ class Figure:
     target: Target | None
 
 
+@dataclass(frozen=True)
+class Plot:
+    """One chart of the samples. `y` and `x` are keys of `Result.columns`.
+
+    Without `x`: a bar for each subject, in a panel for each case with a scale of its own.
+    With `x`: a line for each subject, with a point for each case.
+    Either shows the median of the repeats, and their range.
+    """
+
+    title: str
+    y: str
+    x: str | None = None
+    cases: Sequence[str] = ()  # Empty means all.
+    subjects: Sequence[str] = ()  # Empty means all.
+    log_x: bool = False
+    log_y: bool = False
+
+
 @dataclass
 class Result:
     method: str = ""
@@ -56,6 +75,7 @@ class Result:
     columns: dict[str, str] = field(default_factory=dict)  # Titles of the samples' values.
     samples: list[Sample] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
+    plots: list[Plot] = field(default_factory=list)  # If empty, the first column is drawn.
 
     def record(self, case: str, subject: str, raw: Any, **values: float) -> None:
         repeat = len(self._samples(case, subject))
