@@ -21,6 +21,8 @@ from bench.scenarios import BENCHMARKS
 from harness.components import ROOT
 from harness.lab import Lab
 
+RESULTS = ROOT / "results"
+
 
 def parse() -> argparse.Namespace:
     listing = [
@@ -34,17 +36,23 @@ def parse() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("names", nargs="+", choices=[*BENCHMARKS, "all"], metavar="NAME", help="or `all`")
+    add("names", nargs="*", metavar="NAME", help="or `all`")
     add("--quick", action="store_true", help="one short repeat: shows that it runs, and no more")
     add("--repeats", type=positive(int), metavar="N")
     add("--seconds", type=positive(float), metavar="S", help="the length of each timed run")
     add("--case", action="append", default=[], metavar="C", help="only this case; may be repeated")
-    add("--save", action="store_true", help="write results/NAME.json and results/NAME.md")
+    add("--save", action="store_true", help="write NAME.json, NAME.md and NAME.svg in results/")
+    add("--redraw", action="store_true", help="only remake all pages and plots from their JSON")
     add("--label", metavar="L", help="save as NAME-L, to keep a variant beside the default run")
     for benchmark in BENCHMARKS.values():
         benchmark.add_options(parser)
 
     options = parser.parse_args()
+    if options.redraw == bool(options.names):
+        parser.error("give either the names of benchmarks, or --redraw")
+    for name in options.names:
+        if name not in (*BENCHMARKS, "all"):
+            parser.error(f"no benchmark is called {name}; there are: {', '.join(BENCHMARKS)}")
     if "all" in options.names:
         options.names = list(BENCHMARKS)
     cases = [case for name in options.names for case in BENCHMARKS[name].cases]
@@ -84,13 +92,18 @@ def execute(benchmark: Benchmark, options: argparse.Namespace) -> bool:
     print(f"\n{report.tables(run.result)}\n\nTook {time.monotonic() - start:.0f} s.", flush=True)
     if options.save:
         name = f"{benchmark.name}-{options.label}" if options.label else benchmark.name
-        report.save(ROOT / "results", name, run.result, context)
-        print(f"Saved results/{name}.json and results/{name}.md.")
+        report.save(RESULTS, name, run.result, context)
+        print(f"Saved results/{name}.json, with its page and plot.")
     return True
 
 
 def main() -> int:
     options = parse()
+    if options.redraw:
+        for data in sorted(RESULTS.glob("*.json")):
+            report.redraw(data)
+            print(f"Redrew results/{data.stem}.md and its plot.")
+        return 0
     if not os.environ.get("TIDEGATE_BIN_DIR"):
         build()
     # Unwinding ends the servers, which are in process groups of their own.

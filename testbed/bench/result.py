@@ -8,6 +8,13 @@ from typing import Any, Literal
 GATEWAY = "Tidegate"
 
 
+def number(value: float) -> str:
+    """As tables and plots show it."""
+    if abs(value) >= 100 or value == round(value):
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3f}"
+
+
 @dataclass(frozen=True)
 class Sample:
     """One run of one subject: the gateway, a peer, or the servers on their own."""
@@ -53,6 +60,7 @@ class Plot:
     """One chart of the samples. `y` and `x` are keys of `Result.columns`.
 
     Without `x`: a bar for each subject, in a panel for each case with a scale of its own.
+    If there is only one subject, or no subject is in two cases, all bars share a panel.
     With `x`: a line for each subject, with a point for each case.
     Either shows the median of the repeats, and their range.
     """
@@ -80,6 +88,10 @@ class Result:
     def record(self, case: str, subject: str, raw: Any, **values: float) -> None:
         repeat = len(self._samples(case, subject))
         self.samples.append(Sample(case, subject, repeat, values, raw))
+
+    def measured(self) -> list[tuple[str, str]]:
+        """Each pair of case and subject once, in the order of their first samples."""
+        return list(dict.fromkeys((sample.case, sample.subject) for sample in self.samples))
 
     def values(self, case: str, subject: str, column: str) -> list[float]:
         return [s.values[column] for s in self._samples(case, subject) if column in s.values]

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from bench import stalled, traffic, usage
-from bench.result import NO_FAILURES
+from bench.result import NO_FAILURES, Plot
 from bench.run import Benchmark, Run
 from bench.traffic import Ledger, Load
 from harness import messages
@@ -71,6 +71,10 @@ CASES = {
     "unread-grpc": Case("grpc", unread_grpc, is_served=True),
     "unread-http": Case("http", unread_http, is_served=True),
 }
+PLOTS = [
+    Plot("Do stalled clients take throughput from a normal one?", "rate"),
+    Plot("Do they delay its slowest requests?", "p99"),
+]
 
 
 def stall(clients: ExitStack, case: Case, count: int, gateway: Gateway, server: Address) -> None:
@@ -102,6 +106,7 @@ def measure(run: Run) -> None:
         "descriptors": "Descriptors",
         "failed": "Failed",
     }
+    result.plots = PLOTS
 
     emulator = Emulator(run.lab.path("emulator"), models=["echo", MODEL])
     server = run.lab.enter_context(emulator).address

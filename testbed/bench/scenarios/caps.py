@@ -4,13 +4,17 @@ import time
 
 from bench import tenants
 from bench.pool import MIXED_ROWS, Pool, describe_mixed, mixed_pool
-from bench.result import GATEWAY, NO_FAILURES, Target
+from bench.result import GATEWAY, NO_FAILURES, Plot, Target
 from bench.run import Benchmark, Run
 from bench.tenants import Tenant, Visit
 
 CASES = {f"cap-{cap:g}": cap for cap in (0.25, 0.5, 1.5)}
 # In proportion to the cap, so that the backlog lasts about a second in every case.
 IN_FLIGHT_PER_GPU = 64
+PLOTS = [
+    Plot("Does a tenant get its cap, by what the servers report?", "stats_gpus"),
+    Plot("And by the time that the models slept?", "gpus"),
+]
 
 
 def gpus_by_statistics(pool: Pool, model: str, start: float, end: float) -> float:
@@ -48,6 +52,7 @@ def measure(run: Run) -> None:
         "accounted": "Accounted",
         "failed": "Failed",
     }
+    result.plots = PLOTS
 
     for _, case, cap in run.rounds({case: CASES[case] for case in run.cases}):
         tenant = Tenant("scan", MIXED_ROWS, round(IN_FLIGHT_PER_GPU * cap), {"cap": cap})

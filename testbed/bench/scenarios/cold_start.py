@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from bench import traffic
 from bench.pool import DIRECT, MIXED_ROWS, capacity_probe, describe_mixed, mixed_pool
-from bench.result import GATEWAY, NO_FAILURES, Target
+from bench.result import GATEWAY, NO_FAILURES, Plot, Target
 from bench.run import Benchmark, Proxy, Run
 from bench.traffic import Load
 
 CASE = "burst"
+PLOTS = [Plot("How long does a burst take through a proxy that has just started?", "seconds")]
 
 
 def measure(run: Run) -> None:
@@ -20,6 +21,7 @@ def measure(run: Run) -> None:
         The ideal time is the burst's rows divided by the pool's capacity. That is measured in each
         of the {run.repeats} repeats, directly on the servers, each at its best concurrency."""
     result.columns = {"seconds": "Seconds", "rows": "Rows/s", "failed": "Failed"}
+    result.plots = PLOTS
 
     load = Load("sleeper", MIXED_ROWS)
     measure_capacity = capacity_probe(run, pool, CASE, load)

@@ -6,7 +6,7 @@ from concurrent.futures import wait
 from bench import drivers, usage
 from bench.drivers import H2LOAD, LOADGEN, PERF_ANALYZER, Work
 from bench.options import positive
-from bench.result import NO_FAILURES, Figure, Target
+from bench.result import NO_FAILURES, Figure, Plot, Target
 from bench.run import Benchmark, Run
 from harness.emulator import Emulator
 
@@ -105,6 +105,10 @@ def jobs(run: Run, server: Emulator, case: str) -> str:
 
 
 CASES = {"requests": long_run, "jobs": jobs}
+PLOTS = [
+    Plot("Does a generator's memory grow with the requests that it has sent?", "growth"),
+    Plot("How much memory does loadgen take?", "peak", subjects=[LOADGEN.name]),
+]
 
 
 def measure(run: Run) -> None:
@@ -121,6 +125,7 @@ def measure(run: Run) -> None:
         "cores": "Cores",
         "failed": "Failed",
     }
+    result.plots = PLOTS
     server = run.lab.enter_context(Emulator(run.lab.path("emulator"), models=[MODEL]))
     methods = [CASES[case](run, server, case) for case in run.cases]
     common = f"Requests of 1 kB go over gRPC, straight to one server. {drivers.USAGE}"

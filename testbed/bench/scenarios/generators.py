@@ -8,7 +8,7 @@ from functools import partial
 
 from bench import drivers
 from bench.drivers import H2LOAD, LOADGEN, PERF_ANALYZER, PERF_ANALYZER_ASYNC, Work
-from bench.result import NO_FAILURES, Figure, Target
+from bench.result import NO_FAILURES, Figure, Plot, Target
 from bench.run import Benchmark, Run
 from bench.traffic import Ledger
 from harness import models
@@ -107,6 +107,12 @@ CASES: dict[str, Callable[[Run, Triton, str], None]] = {
         freeze, work=Work(INSTANT, "grpc", SMALL, rate=RATE, count=RATE * RUN_SECONDS)
     ),
 }
+PLOTS = [
+    Plot("Do the generators measure the same throughput?", "rate"),
+    Plot("What does a request cost the generator?", "cpu_us"),
+    Plot("How much memory does it take?", "peak"),
+    Plot("Does it notice a server that freezes?", "p90"),
+]
 
 
 def measure(run: Run) -> None:
@@ -139,6 +145,7 @@ def measure(run: Run) -> None:
         "peak": "Peak, MB",
         "failed": "Failed",
     }
+    result.plots = PLOTS
 
     delays = {SLOW: BATCH_MS, INSTANT: 0}
     server = run.lab.triton(*(models.sleeper(n, fixed_ms=ms, width=-1) for n, ms in delays.items()))

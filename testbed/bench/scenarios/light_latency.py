@@ -2,7 +2,7 @@
 
 from bench import tenants, traffic
 from bench.pool import describe_mixed, mixed_pool
-from bench.result import GATEWAY, NO_FAILURES, Figure, Target
+from bench.result import GATEWAY, NO_FAILURES, Figure, Plot, Target
 from bench.run import Benchmark, Run
 from bench.tenants import FLOOD, FLOOD_SPEEDS, Tenant, Visit
 from bench.traffic import Load
@@ -11,6 +11,10 @@ CASE, IDLE = "flood", "an idle server"
 LIGHT = Tenant("light", rows=16, in_flight=1)
 # The light tenant starts a little late, and its last request must still meet the flood.
 OVERRUN = 0.3
+PLOTS = [
+    Plot("How long does a light tenant's usual request take beside a flood?", "p50"),
+    Plot("And its slowest?", "p99"),
+]
 
 
 def measure(run: Run) -> None:
@@ -33,6 +37,7 @@ def measure(run: Run) -> None:
         "rows": "Rows/s",
         "failed": "Failed",
     }
+    result.plots = PLOTS
 
     def latencies(outcome: traffic.Outcome) -> dict[str, float]:
         values = {name: outcome.latency_ms(name) for name in ("p50", "p99", "max")}

@@ -6,7 +6,7 @@ from concurrent.futures import wait
 
 from bench import traffic, usage
 from bench.options import positive
-from bench.result import GATEWAY, NO_FAILURES, Target
+from bench.result import GATEWAY, NO_FAILURES, Plot, Target
 from bench.run import Benchmark, Run
 from bench.traffic import Load
 from harness.address import Address
@@ -17,6 +17,10 @@ from harness.generators import Protocol
 KIB, MIB = 2**10, 2**20
 MODEL, ROW_BYTES = "deepmet", 198_000
 PROTOCOLS: dict[str, Protocol] = {"grpc": "grpc", "http": "http"}
+PLOTS = [
+    Plot("Does the gateway stay within its allowance?", "ratio"),
+    Plot("How much memory is that?", "peak"),
+]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -75,6 +79,7 @@ def measure(run: Run) -> None:
         "queued": "Longest queue",
         "unserved": "Not served",
     }
+    result.plots = PLOTS
 
     emulator = Emulator(run.lab.path("emulator"), profile, gpus, [MODEL])
     server = run.lab.enter_context(emulator).address

@@ -7,13 +7,17 @@ from dataclasses import replace
 from bench import options, traffic
 from bench.peers import Envoy, HAProxy, Nginx, Tuning
 from bench.pool import MIXED_ROWS, MIXED_SPEEDS, Pool, describe_mixed, mixed_pool
-from bench.result import GATEWAY, NO_FAILURES, Target
+from bench.result import GATEWAY, NO_FAILURES, Plot, Target
 from bench.run import Benchmark, Proxy, Run
 from bench.traffic import Load
 
 CASE = "mixed"
 ENVOY, TUNED = "Envoy least-request", "HAProxy hand-tuned"
 TARGETS = {ENVOY: Target("at most", 0.5), TUNED: Target("at most", 0.9)}
+PLOTS = [
+    Plot("How long do the slowest requests take on unequal servers?", "p99"),
+    Plot("And the usual request?", "p50"),
+]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -69,6 +73,7 @@ def measure(run: Run) -> None:
         peers' settings are in testbed/bench/templates."""
     latencies = ("p50", "p90", "p99", "max")
     result.columns = {**{name: f"{name}, ms" for name in latencies}, "failed": "Failed"}
+    result.plots = PLOTS
 
     load = Load("sleeper", rows, rate=rate, count=count)
     gateway = run.lab.front(*pool.servers)

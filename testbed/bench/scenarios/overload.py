@@ -5,7 +5,7 @@ from dataclasses import replace
 from bench import traffic
 from bench.peers import HAProxy, Tuning
 from bench.pool import DIRECT, MIXED_ROWS, capacity_probe, describe_mixed, mixed_pool
-from bench.result import GATEWAY, Target
+from bench.result import GATEWAY, Plot, Target
 from bench.run import Benchmark, Proxy, Run
 from bench.traffic import Load
 
@@ -14,6 +14,10 @@ MEAN_ROWS = 16
 DEADLINE = 1.0
 # Two full batches and a little more. The slowest server clears that in a third of the deadline.
 TUNED_MAXCONN = 10
+PLOTS = [
+    Plot("How much is answered in time at twice the capacity?", "rows"),
+    Plot("How long do those answers take?", "p50"),
+]
 
 
 def measure(run: Run) -> None:
@@ -27,6 +31,7 @@ def measure(run: Run) -> None:
         Capacity is measured in each of the {run.repeats} repeats, directly on the servers, each at
         its best concurrency. About half of all requests must fail, whatever the proxy does."""
     result.columns = {"rows": "Goodput, rows/s", "p50": "p50, ms", "failed": "Failed"}
+    result.plots = PLOTS
 
     load = Load("sleeper", MIXED_ROWS, connections=4)
     measure_capacity = capacity_probe(run, pool, CASE, load)

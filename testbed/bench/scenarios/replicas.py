@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from bench import tenants, traffic
 from bench.pool import MIXED_ROWS, Pool, describe_mixed, mixed_pool
-from bench.result import GATEWAY, NO_FAILURES, Target
+from bench.result import GATEWAY, NO_FAILURES, Plot, Target
 from bench.run import Benchmark, Run
 from bench.scenarios.caps import gpus_by_statistics
 from bench.tenants import Record, Tenant
@@ -63,6 +63,14 @@ CASES = {
     "replica-killed": Case([CAPPED] * REPLICAS, lose_replica),
     "valkey-killed": Case([CAPPED] * REPLICAS, lose_valkey),
 }
+PLOTS = [
+    Plot(
+        f"Do the replicas hold a tenant to its cap of {CAP:g} GPU?",
+        "stats_gpus",
+        cases=[name for name, case in CASES.items() if case.is_capped],
+    ),
+    Plot(f"Does heavy get its {HEAVY_PERCENT}% when the tenants call different replicas?", "share"),
+]
 
 
 @contextmanager
@@ -148,6 +156,7 @@ def measure(run: Run) -> None:
         "rows": "Rows/s",
         "failed": "Failed",
     }
+    result.plots = PLOTS
 
     for _, name, case in run.rounds({name: CASES[name] for name in run.cases}):
         with serve(run, pool, case.callers) as service:

@@ -4,7 +4,7 @@ import signal
 
 from bench import traffic
 from bench.pool import MIXED_ROWS, describe_mixed, mixed_pool
-from bench.result import GATEWAY, NO_FAILURES, Target
+from bench.result import GATEWAY, NO_FAILURES, Plot, Target
 from bench.run import Benchmark, Run
 from bench.traffic import Ledger, Load
 from harness.gateway import Gateway
@@ -14,6 +14,7 @@ from harness.waiting import wait_until
 CASE = "SIGSTOP"
 IN_FLIGHT = 32
 TIMEOUT = 20
+PLOTS = [Plot("How long is a request held up when its server stops?", "longest")]
 
 
 def stop_under_load(run: Run, gateway: Gateway, servers: list[Triton], victim: Triton) -> None:
@@ -44,6 +45,7 @@ def measure(run: Run) -> None:
         Each of the {run.repeats} repeats has a new gateway and stops the next server, the fastest
         first."""
     result.columns = {"longest": "Longest latency, s", "p50": "p50, ms", "failed": "Failed"}
+    result.plots = PLOTS
 
     for repeat in range(run.repeats):
         gateway = run.lab.front(*pool.servers)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from bench.pool import DIRECT, Pool
 from bench.recipes import STEP_COSTS, Recipe, ensemble, sleeper, two_models
 from bench.relay import Relay
-from bench.result import GATEWAY, NO_FAILURES, Target
+from bench.result import GATEWAY, NO_FAILURES, Plot, Target
 from bench.run import Benchmark, Proxy, Run
 from bench.traffic import Load
 
@@ -74,6 +74,7 @@ CASES = {
         round_trip_ms=50,
     ),
 }
+PLOTS = [Plot("Does a proxy get all that the servers can give?", "rows")]
 
 
 def measure_case(run: Run, name: str, case: Case, seconds: float) -> None:
@@ -124,6 +125,7 @@ def measure(run: Run) -> None:
         Throughput comes from the models' own logs of their batches. A batch that straddles the
         start or end of the measurement counts in proportion, which keeps short runs accurate."""
     run.result.columns = {"rows": "Rows/s", "failed": "Failed"}
+    run.result.plots = PLOTS
     for name in run.cases:
         measure_case(run, name, CASES[name], seconds)
 

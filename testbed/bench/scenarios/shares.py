@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from bench import recipes, tenants
 from bench.peers import Envoy, HAProxy, Nginx
 from bench.pool import MIXED_SPEEDS, Pool, mixed_pool
-from bench.result import GATEWAY, NO_FAILURES, Figure, Target
+from bench.result import GATEWAY, NO_FAILURES, Figure, Plot, Target
 from bench.run import Benchmark, Run
 from bench.tenants import FLOOD, FLOOD_SPEEDS, Record, Tenant, Visit
 from harness.address import Address
@@ -65,6 +65,11 @@ CASES = {
     "opportunistic": Case(STEADY, FLOOD.having(opportunistic=True), 100),
     "returning": Case(STEADY, HEAVY),
 }
+PLOTS = [
+    Plot("Does a light tenant get its half beside a flood?", "share", cases=["flood"]),
+    Plot("What does that cost in throughput?", "rows", cases=["flood"]),
+    Plot("What does the first tenant get in each case?", "share", subjects=[GATEWAY]),
+]
 
 
 def figures(
@@ -177,6 +182,7 @@ def measure(run: Run) -> None:
         "accounted_second": "Accounted, second",
         "failed": "Failed",
     }
+    result.plots = PLOTS
 
     pool_of = functools.cache(lambda make: make(run))
     special = {"flood": measure_flood, "returning": measure_return}
