@@ -3,8 +3,10 @@
 from bench.scenarios import (
     bystander,
     caps,
+    chaos,
     cold_start,
     cost,
+    decision_cost,
     generator_scale,
     generators,
     light_latency,
@@ -20,6 +22,8 @@ from bench.scenarios import (
 _MODULES = (cost, mixed_pool, saturation, cold_start, overload, rescue, memory, bystander)
 _TENANTS = (shares, light_latency, caps, replicas)
 _LOADGEN = (generators, generator_scale)
+_TESTBED = (chaos, decision_cost)
 BENCHMARKS = {
-    module.BENCHMARK.name: module.BENCHMARK for module in (*_MODULES, *_TENANTS, *_LOADGEN)
+    module.BENCHMARK.name: module.BENCHMARK
+    for module in (*_MODULES, *_TENANTS, *_LOADGEN, *_TESTBED)
 }

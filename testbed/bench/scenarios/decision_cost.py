@@ -1,0 +1,33 @@
+"""The time that the scheduler takes to decide, as its queue grows."""
+
+from bench import command
+from bench.result import Plot, Target
+from bench.run import Benchmark, Run
+
+CASE = "200 servers, 50 models, 1 tenant"
+LONG, LONGEST = "100000 waiting", "1000000 waiting"
+PLOTS = [
+    Plot("Does a longer queue make a decision dearer?", "us", cases=[CASE]),
+    Plot("What do more servers, models and tenants cost?", "us", subjects=[LONG]),
+]
+
+
+def measure(run: Run) -> None:
+    result = run.result
+    result.servers = "simulated, each holding every model"
+    result.method = f"""
+        The scheduler is timed alone, on one thread and without a network, {run.repeats} times for
+        each size. A decision is one arrival, one finish and the dispatch that follows. As many
+        decisions as are timed go before them, as a warm-up.
+
+        With nothing waiting, every server has room, which is the most that placement must
+        compare."""
+    result.columns = {"waiting": "Requests waiting", "us": "µs per decision"}
+    result.plots = PLOTS
+
+    command.record(run, "decision-cost", "--repeats", run.repeats)
+    result.check(CASE, "us", LONG, Target("at most", 5))
+    result.compare(CASE, "us", LONGEST, LONG, Target("at most", 1.2))
+
+
+BENCHMARK = Benchmark("decision-cost", "the scheduler's time for one decision", measure)
