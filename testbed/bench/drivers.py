@@ -13,13 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from bench import encoded
 from bench.run import Run
-from bench.stalled import grpc_prefix
 from bench.traffic import Ledger, Outcome
-from harness import components, messages
+from harness import components
 from harness.address import Address
+from harness.credentials import NOBODY, Credentials
 from harness.generators import Protocol
 from harness.process import Process
 
@@ -73,10 +72,10 @@ class Driver(ABC):
     name: str
     patience = 60  # Seconds.
 
-    def send(self, run: Run, server: Address, work: Work) -> Spent:
+    def send(self, run: Run, server: Address, work: Work, via: Address | None = None) -> Spent:
         folder = run.lab.path("generator")
         folder.mkdir()
-        return self._execute(folder, self._command(folder, server, work), server, work.model)
+        return self._execute(folder, self._command(folder, via or server, work), server, work.model)
 
     @abstractmethod
     def _command(self, folder: Path, server: Address, work: Work) -> Command: ...
@@ -103,11 +102,11 @@ class Loadgen(Driver):
     name = "loadgen"
     patience = 1800  # Enough for ten million requests on a small, busy machine.
 
-    def play(self, run: Run, server: Address, model: str, scenario: str) -> Spent:
+    def play(self, run: Run, server: Address, model: str, scenario: str, *flags: str) -> Spent:
         folder = run.lab.path("generator")
         folder.mkdir()
         (folder / "scenario.toml").write_text(scenario)
-        return self._execute(folder, self._run(["--scenario=scenario.toml"]), server, model)
+        return self._execute(folder, self._run(["--scenario=scenario.toml", *flags]), server, model)
 
     def _command(self, folder: Path, server: Address, work: Work) -> Command:
         return self._run(work.flags(server))
@@ -124,15 +123,15 @@ class PerfAnalyzer(Driver):
     def __init__(self, *flags: str) -> None:
         self.name, self._flags = " ".join(["perf_analyzer", *flags]), flags
 
-    def send(self, run: Run, server: Address, work: Work) -> Spent:
+    def send(self, run: Run, server: Address, work: Work, via: Address | None = None) -> Spent:
         """With `--async` and a count, it sometimes never ends."""
         try:
-            return super().send(run, server, work)
+            return super().send(run, server, work, via)
         except subprocess.TimeoutExpired:
             if work.rate:
                 raise  # What the caller did to the server meanwhile would not happen again.
             run.note(f"A run of {self.name} did not end in {self.patience} s, and was repeated.")
-            return super().send(run, server, work)
+            return super().send(run, server, work, via)
 
     def _command(self, folder: Path, server: Address, work: Work) -> Command:
         return [components.perf_analyzer(), *work.flags(server), *self._flags, "-f", REPORT]
@@ -148,34 +147,25 @@ class PerfAnalyzer(Driver):
 
 
 class H2load(Driver):
-    """Replays one body from a file, for a `count` in a closed loop."""
+    """Replays one body from a file in a closed loop, for a `count` or else for one window."""
 
     name = "h2load"
 
+    def __init__(self, caller: Credentials = NOBODY, deflate: bool = False) -> None:
+        self._caller, self._deflate = caller, deflate
+
     def _command(self, folder: Path, server: Address, work: Work) -> Command:
-        values = np.random.default_rng(1).random((1, work.size // 4), np.float32)
+        request = encoded.request(work.model, work.protocol, work.size, self._deflate)
+        (folder / "body").write_bytes(request.body)
+        headers = {**request.headers, **self._caller.headers}
+        flags = [f"--header={name}: {value}" for name, value in headers.items()]
+        flags.append(f"--requests={work.count}" if work.count else f"--duration={work.window_ms}ms")
         if work.protocol == "grpc":
-            message = messages.grpc_request(work.model, {"INPUT": values}).SerializeToString()
-            body = grpc_prefix(len(message)) + message
-            flags = [
-                f"--max-concurrent-streams={work.concurrency}",
-                "--header=content-type: application/grpc",
-                "--header=te: trailers",
-                f"http://{server.grpc}/inference.GRPCInferenceService/ModelInfer",
-            ]
+            flags.append(f"--max-concurrent-streams={work.concurrency}")
         else:
-            tensor = {"name": "INPUT", "datatype": "FP32", "shape": values.shape}
-            inputs = [{**tensor, "parameters": {"binary_data_size": values.nbytes}}]
-            head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}})
-            body = head.encode() + values.tobytes()
-            flags = [
-                "--h1",
-                f"--clients={work.concurrency}",
-                f"--header=inference-header-content-length: {len(head)}",
-                f"http://{server.http}{messages.model_path(work.model)}/infer",
-            ]
-        (folder / "body").write_bytes(body)
-        return [_program("h2load"), f"--requests={work.count}", "--data=body", *flags]
+            flags += ["--h1", f"--clients={work.concurrency}"]
+        url = f"http://{getattr(server, work.protocol)}{request.path}"
+        return [_program("h2load"), "--data=body", *flags, url]
 
     def _report(self, process: Process) -> Report:
         output = process.output()

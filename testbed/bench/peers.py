@@ -1,4 +1,7 @@
-"""nginx, HAProxy and Envoy in front of the same servers, configured from templates/."""
+"""nginx, HAProxy and Envoy in front of the same servers, configured from templates/.
+
+In a template, `${tls}` makes the rest of its line a comment unless the peer is to end TLS.
+"""
 
 import json
 import os
@@ -13,7 +16,8 @@ from string import Template
 from typing import ClassVar
 
 from harness.address import Address, free_address, split
-from harness.components import MissingComponentError
+from harness.components import MissingComponentError, binary
+from harness.credentials import KeyPair
 from harness.process import Process
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -27,10 +31,14 @@ class Peer(Process):
     version_flag: ClassVar[str]
     address: Address
 
-    def __init__(self, folder: Path, flags: Sequence[str], values: Mapping[str, object]) -> None:
+    def __init__(
+        self, folder: Path, flags: Sequence[str], values: Mapping[str, object], tls: KeyPair | None
+    ) -> None:
         super().__init__(folder, [self.program(), *flags])
+        if tls:
+            (folder / "host.pem").write_bytes(tls.certificate.read_bytes() + tls.key.read_bytes())
         template = Template((TEMPLATES / self.template).read_text())
-        (folder / self.template).write_text(template.substitute(values))
+        (folder / self.template).write_text(template.substitute(values, tls="" if tls else "# "))
 
     @classmethod
     def find(cls) -> str | None:
@@ -57,7 +65,13 @@ class Peer(Process):
 class Nginx(Peer):
     name, template, version_flag = "nginx", "nginx.conf", "-v"
 
-    def __init__(self, folder: Path, backends: Sequence[Address], workers: int = 1) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        backends: Sequence[Address],
+        workers: int = 1,
+        tls: KeyPair | None = None,
+    ) -> None:
         self.address = free_address()
         values = {
             "workers": workers,
@@ -66,7 +80,7 @@ class Nginx(Peer):
             "grpc_servers": " ".join(f"server {backend.grpc};" for backend in backends),
             "http_servers": " ".join(f"server {backend.http};" for backend in backends),
         }
-        super().__init__(folder, ["-p", str(folder.resolve()), "-c", self.template], values)
+        super().__init__(folder, ["-p", str(folder.resolve()), "-c", self.template], values, tls)
 
 
 @dataclass(frozen=True)
@@ -97,6 +111,7 @@ class HAProxy(Peer):
         backends: Sequence[Address],
         workers: int = 1,
         tuning: Tuning | None = None,
+        tls: KeyPair | None = None,
     ) -> None:
         def servers(addresses: Sequence[str]) -> str:
             return "\n    ".join(
@@ -114,7 +129,7 @@ class HAProxy(Peer):
             "grpc_servers": servers([backend.grpc for backend in backends]),
             "http_servers": servers([backend.http for backend in backends]),
         }
-        super().__init__(folder, ["-db", "-f", self.template], values)
+        super().__init__(folder, ["-db", "-f", self.template], values, tls)
 
 
 class Envoy(Peer):
@@ -123,7 +138,12 @@ class Envoy(Peer):
     name, template, version_flag = "Envoy", "envoy.yaml", "--version"
 
     def __init__(
-        self, folder: Path, backends: Sequence[Address], workers: int = 1, full_scan: bool = True
+        self,
+        folder: Path,
+        backends: Sequence[Address],
+        workers: int = 1,
+        full_scan: bool = True,
+        tls: KeyPair | None = None,
     ) -> None:
         def servers(addresses: Sequence[str]) -> str:
             return json.dumps([{"endpoint": {"address": _socket(each)}} for each in addresses])
@@ -137,7 +157,19 @@ class Envoy(Peer):
             "http_servers": servers([backend.http for backend in backends]),
         }
         flags = ["-c", self.template, "--concurrency", str(workers), "--disable-hot-restart"]
-        super().__init__(folder, [*flags, "--log-level", "warn"], values)
+        super().__init__(folder, [*flags, "--log-level", "warn"], values, tls)
+
+
+class TcpRelay(Process):
+    """`testbed relay`, which copies bytes to one server on one thread and reads none of them."""
+
+    def __init__(self, folder: Path, server: Address) -> None:
+        self.address = free_address()
+        routes = [f"{self.address.grpc}={server.grpc}", f"{self.address.http}={server.http}"]
+        super().__init__(folder, [binary("testbed"), "relay", *routes])
+
+    def _await_start(self) -> None:
+        self.wait_for(lambda: "listening" in self.output(), "the relay to listen")
 
 
 def _socket(address: str) -> dict[str, object]:

@@ -47,7 +47,7 @@ class Run:
     def rounds(self, subjects: Mapping[str, T]) -> Iterator[tuple[int, str, T]]:
         """Every subject once per repeat, in an order that rotates so that none is always first."""
         items = list(subjects.items())
-        for repeat in range(self.repeats):
+        for repeat in range(self.repeats if items else 0):
             first = repeat % len(items)
             for name, subject in items[first:] + items[:first]:
                 yield repeat, name, subject

@@ -11,6 +11,8 @@ DATA, HEADERS, RST_STREAM, SETTINGS, PING, GOAWAY, WINDOW_UPDATE = 0, 1, 3, 4, 6
 ACK, END_STREAM, END_HEADERS = 1, 1, 4
 INITIAL_WINDOW_SIZE = 4
 DEFAULT_WINDOW, MAX_FRAME, STREAM = 65_535, 16_384, 1
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+FRAME_HEAD = struct.Struct(">3sBBI")  # The length, kind, flags and stream.
 
 
 def connect(address: str) -> socket.socket:
@@ -33,8 +35,12 @@ def post(connection: socket.socket, path: str, header: bytes, tensors: bytes, le
     connection.sendall(tensors)
 
 
-def grpc_prefix(length: int) -> bytes:
-    return struct.pack(">BI", 0, length)
+def grpc_prefix(length: int, compressed: bool = False) -> bytes:
+    return struct.pack(">BI", compressed, length)
+
+
+def frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
+    return FRAME_HEAD.pack(len(payload).to_bytes(3), kind, flags, stream) + payload
 
 
 class GrpcCall:
@@ -44,7 +50,7 @@ class GrpcCall:
         self._connection = connection
         self._initial_window = DEFAULT_WINDOW
         self._windows = {0: DEFAULT_WINDOW, STREAM: DEFAULT_WINDOW}
-        connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        connection.sendall(PREFACE)
         self._write(SETTINGS, 0, 0, b"")
         self._read_frame()  # A server's first frame is its settings.
         headers = {
@@ -73,11 +79,10 @@ class GrpcCall:
                 self._windows[stream] -= size
 
     def _write(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
-        head = len(payload).to_bytes(3) + struct.pack(">BBI", kind, flags, stream)
-        self._connection.sendall(head + payload)
+        self._connection.sendall(frame(kind, flags, stream, payload))
 
     def _read_frame(self) -> None:
-        length, kind, flags, stream = struct.unpack(">3sBBI", self._read(9))
+        length, kind, flags, stream = FRAME_HEAD.unpack(self._read(9))
         payload = self._read(int.from_bytes(length))
         if kind == WINDOW_UPDATE:
             self._windows[stream] += int.from_bytes(payload)

@@ -6,9 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from harness.address import Address
+from harness.credentials import NOBODY, Credentials
 from harness.generators import Protocol, loadgen
 from harness.waiting import wait_until
 from harness.web import fetch
+
+CA_FLAGS = {
+    "grpc": "--ssl-grpc-root-certifications-file",
+    "http": "--ssl-https-ca-certificates-file",
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Load:
     timeout: float | None = None
     seed: int = 1
     id_prefix: str | None = None
+    credentials: Credentials = NOBODY  # A token and a CA; a client certificate is not sent.
 
     def at(self, concurrency: int) -> "Load":
         return replace(self, concurrency=concurrency)
@@ -45,6 +52,8 @@ class Load:
             "--timeout": _span(self.timeout),
             "--seed": self.seed,
             "--id-prefix": self.id_prefix,
+            "--header": self.credentials.token and f"authorization:Bearer {self.credentials.token}",
+            CA_FLAGS[self.protocol]: self.credentials.ca,
         }
         return ["-b", self.rows, *(f"{k}={v}" for k, v in flags.items() if v is not None)]
 
@@ -72,10 +81,13 @@ class Ledger:
 
     def __init__(self, servers: Sequence[Address], model: str) -> None:
         self._servers, self._model = servers, model
-        self._before = self._total()
+        self._before = self._counts()
 
     def served(self) -> int:
-        return self._total() - self._before
+        return sum(self._counts()) - sum(self._before)
+
+    def servers_used(self) -> int:
+        return sum(now > before for now, before in zip(self._counts(), self._before, strict=True))
 
     def confirm(self, report: dict[str, Any], allow_none: bool = False) -> Outcome:
         replies = report["requests"]
@@ -85,13 +97,10 @@ class Ledger:
         wait_until(lambda: self.served() >= replies, f"the servers to count {replies} replies", 5)
         return Outcome(report, self.served())
 
-    def _total(self) -> int:
+    def _counts(self) -> list[int]:
         path = f"/v2/models/{self._model}/stats"
-        return sum(
-            entry["inference_stats"]["success"]["count"]
-            for server in self._servers
-            for entry in fetch(server.http, "GET", path).json()["model_stats"]
-        )
+        pages = (fetch(server.http, "GET", path).json()["model_stats"] for server in self._servers)
+        return [sum(each["inference_stats"]["success"]["count"] for each in page) for page in pages]
 
 
 def send(target: Address, load: Load, servers: Sequence[Address]) -> Outcome:

@@ -1,76 +1,252 @@
-"""CPU per request, beside general proxies."""
+"""CPU per request, beside general proxies and a plain TCP relay."""
 
 import argparse
-from dataclasses import replace
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal
 
-from bench import traffic, usage
-from bench.options import positive
-from bench.peers import Envoy, HAProxy, Nginx
-from bench.result import GATEWAY, NO_FAILURES, Target
-from bench.run import Benchmark, Proxy, Run
-from bench.traffic import Load
+from bench import hops, traffic
+from bench.drivers import H2load, Work
+from bench.hops import CALLER, DIRECT, MODEL, PEERS, PROXIES, RELAY, Hop
+from bench.peers import Envoy
+from bench.result import GATEWAY, Figure, Plot, Target
+from bench.run import Benchmark, Run
+from bench.traffic import Load, Outcome
+from bench.usage import CpuMeter
 from harness import models
 from harness.address import Address
+from harness.credentials import Credentials
 from harness.emulator import Emulator
-from harness.gateway import one_pool
+from harness.generators import Protocol
+from harness.pki import Authority
 
 SIZES = {"1kB": 1_000, "200kB": 200_000, "3MB": 3_000_000}
-IN_FLIGHT = 16
+IN_FLIGHT, SATURATING, SATURATING_CONNECTIONS = 16, 64, 4
+WARMUP_SECONDS = 0.25
+INFLATION = "one inflation"
+
+OF_BEST_PEER = Target("at most", 1)
+OF_ENVOY = {"1kB": Target("at most", 0.6)}
+OF_RELAY = {"1kB": Target("at most", 1.5), "3MB": Target("at most", 1.1)}
+
+Variant = Literal["", "tls", "deflate", "saturated"]
+
+
+@dataclass(frozen=True)
+class Case:
+    size: str
+    protocol: Protocol = "grpc"
+    variant: Variant = ""
+
+    @property
+    def name(self) -> str:
+        protocol = "http" if self.protocol == "http" else ""
+        return "-".join(filter(None, (protocol, self.variant, self.size)))
+
+
+CASES = {
+    case.name: case
+    for case in (
+        *(Case(size) for size in SIZES),
+        *(Case(size, "http") for size in SIZES),
+        Case("1kB", variant="tls"),
+        Case("3MB", variant="tls"),
+        Case("200kB", "http", "tls"),
+        Case("1kB", variant="deflate"),
+        Case("3MB", variant="deflate"),
+        Case("200kB", "http", "deflate"),
+        Case("1kB", variant="saturated"),
+        Case("3MB", variant="saturated"),
+        Case("1kB", "http", "saturated"),
+    )
+}
+
+
+def named(*variants: Variant) -> list[str]:
+    return [name for name, case in CASES.items() if case.variant in variants]
+
+
+PLOTS = [
+    Plot("What does a request cost, in front of real Triton?", "cpu_us", cases=named("")),
+    Plot("With TLS, or compressed?", "cpu_us", cases=named("tls", "deflate")),
+    Plot("At saturation, in front of the emulator?", "cpu_us", cases=named("saturated")),
+    Plot("How many requests pass at saturation?", "rate", cases=named("saturated")),
+]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("cost").add_argument
-    add("--server", choices=["triton", "emulator"], default="triton", help="default: triton")
-    add("--protocol", choices=["grpc", "http"], default="grpc", help="default: grpc")
-    add("--workers", type=positive(int), default=2, metavar="N", help="of each proxy; default: 2")
+    hops.add_options(parser)
+    about = "Either makes the cases 1kB, 200kB and 3MB the default selection, and changes them."
+    add = parser.add_argument_group("cost", about).add_argument
+    add("--server", choices=["triton", "emulator"], help="default: triton")
+    add("--protocol", choices=["grpc", "http"], help="default: grpc")
 
 
-def start_server(run: Run) -> Address:
-    if run.options.server == "emulator":
-        run.result.servers = "emulated, answering at once"
-        return run.lab.enter_context(Emulator(run.lab.path("emulator"), models=["echo"])).address
-    server = run.lab.triton(models.sleeper("echo", fixed_ms=0, width=-1))
-    run.uses_triton(server, "with a model that returns the sum of its input")
-    return server.address
+class Sender:
+    """Sends a case's requests for about a given time."""
+
+    def __init__(self, run: Run, case: Case, caller: Credentials = CALLER) -> None:
+        self._run, self._case, self._caller = run, case, caller
+        self._rates: dict[Address, float] = {}
+
+    def send(self, target: Address, server: Address, seconds: float) -> Outcome:
+        case = self._case
+        if case.variant == "deflate":
+            return self.replay(target, server, seconds, deflate=True)
+        is_saturated = case.variant == "saturated"
+        load = Load(
+            MODEL,
+            shape=f"INPUT:{SIZES[case.size] // 4}",
+            protocol=case.protocol,
+            concurrency=SATURATING if is_saturated else IN_FLIGHT,
+            connections=SATURATING_CONNECTIONS if is_saturated else 1,
+            seconds=seconds,
+            credentials=self._caller,
+        )
+        return traffic.send(target, load, [server])
+
+    def replay(self, target: Address, server: Address, seconds: float, deflate: bool) -> Outcome:
+        """loadgen compresses each request anew, which would take most of the machine.
+
+        At the end of a duration h2load abandons requests, so it gets a count from its last rate.
+        """
+        count = max(2 * IN_FLIGHT, round(seconds * self._rates.get(target, 0)))
+        work = Work(MODEL, self._case.protocol, SIZES[self._case.size], IN_FLIGHT, count=count)
+        outcome = H2load(self._caller, deflate).send(self._run, server, work, target).outcome
+        if deflate:
+            self._rates[target] = outcome.report["requests_per_second"]
+        return outcome
+
+
+def cpu_per_request(hop: Hop, send: Callable[[], Outcome]) -> tuple[Outcome, dict[str, float]]:
+    if hop.process is None:
+        return send(), {}
+    meter = CpuMeter(hop.process.pid)
+    outcome = send()
+    return outcome, {"cpu_us": meter.microseconds() / outcome.report["requests"]}
+
+
+def inflation_us(run: Run, case: Case, emulator: Emulator, seconds: float) -> list[float]:
+    """Over gRPC the emulator inflates with zlib-rs too, but through none of the gateway's code."""
+    sender, server = Sender(run, replace(case, protocol="grpc")), emulator.address
+
+    def cost(deflate: bool) -> float:
+        _, values = cpu_per_request(
+            Hop(server, emulator), lambda: sender.replay(server, server, seconds, deflate)
+        )
+        return values["cpu_us"]
+
+    cost(deflate=True)  # A warm-up, which also finds the rate.
+    return [cost(deflate=True) - cost(deflate=False) for _ in range(run.repeats)]
+
+
+def measure_case(run: Run, name: str, case: Case, server: Address, seconds: float) -> None:
+    caller, pair = CALLER, None
+    if case.variant == "tls":
+        authority = Authority(run.lab.path("pki"), "/CN=Benchmark CA")
+        caller, pair = replace(CALLER, ca=authority.certificate), authority.issue("/CN=proxy")
+    # The relay cannot end TLS, and has no target for compressed requests.
+    names = {"tls": PROXIES, "deflate": (*PROXIES, DIRECT)}.get(case.variant, hops.ALL)
+    sender = Sender(run, case, caller)
+
+    def turn(hop: Hop, seconds: float) -> tuple[Outcome, dict[str, float]]:
+        return cpu_per_request(hop, lambda: sender.send(hop.address, server, seconds))
+
+    with hops.start(run, server, names, pair) as subjects:
+        for hop in subjects.values():
+            turn(hop, WARMUP_SECONDS)
+        for _, subject, hop in run.rounds(subjects):
+            outcome, values = turn(hop, seconds)
+            values["rate"] = outcome.report["requests_per_second"]
+            values["replies"], values["served"] = outcome.report["requests"], outcome.served
+            hops.record(run, name, subject, outcome, **values)
+
+
+def judge(run: Run, name: str, case: Case) -> None:
+    def costs(subject: str) -> list[float]:
+        return run.result.values(name, subject, "cpu_us")
+
+    if costs(GATEWAY) and (peers := [peer for peer in PEERS if costs(peer)]):
+        # The least of each repeat would credit the peers with the luck of three tries.
+        best = min(peers, key=lambda peer: statistics.median(costs(peer)))
+        title, allowed = f"the best peer, {best}", costs(best)
+        if case.variant == "deflate":
+            title = f"({title} + {INFLATION})"
+            allowed = [cost + statistics.median(costs(INFLATION)) for cost in allowed]
+        ratios = [own / other for own, other in zip(costs(GATEWAY), allowed, strict=True)]
+        run.result.figures.append(Figure(name, f"CPU: {GATEWAY} / {title}", ratios, OF_BEST_PEER))
+    if case.variant != "deflate":
+        hops.compare(run, name, "cpu_us", Envoy.name, OF_ENVOY.get(case.size))
+        hops.compare(run, name, "cpu_us", RELAY, OF_RELAY.get(case.size))
 
 
 def measure(run: Run) -> None:
-    result, workers, seconds = run.result, run.options.workers, run.seconds(2)
+    result, options, seconds = run.result, run.options, run.seconds(0.8)
     result.method = f"""
-        loadgen keeps {IN_FLIGHT} requests in flight over {run.options.protocol}, through one proxy
-        to one server, for {seconds:g} s. Each proxy has {workers} workers and is warmed up at each
-        size. The proxies take turns, {run.repeats} times.
+        loadgen keeps {IN_FLIGHT} requests in flight through one hop to one server, for
+        {seconds:g} s: on one gRPC connection, or in the `http` cases on {IN_FLIGHT} connections
+        with binary tensors. Each case has new processes, which are warmed up and then take turns,
+        {run.repeats} times. Each proxy has {options.workers} worker(s), and the relay, which only
+        copies bytes, has one. {hops.SETTINGS}
 
-        The cost is the user and system time of all the proxy's processes, from /proc, divided by
-        the requests that the server's statistics count. The peers' settings are in
-        testbed/bench/templates."""
-    result.columns = {"cpu_us": "CPU per request, µs", "rate": "Requests/s", "failed": "Failed"}
+        The cost is the time that all the hop's threads ran, from /proc/PID/task/*/schedstat,
+        divided by the replies. Ratios are taken within each repeat. The best peer is the one with
+        the lowest median in that case.
 
-    server = start_server(run)
-    proxies: dict[str, Proxy] = {
-        GATEWAY: run.lab.gateway(one_pool(server), [f"--workers={workers}"])
+        In the `tls` cases the proxy ends TLS 1.3, and reaches the server in the clear. In the
+        `saturated` cases {SATURATING} requests are in flight, on {SATURATING_CONNECTIONS}
+        connections if over gRPC, to an emulator that answers at once.
+
+        In the `deflate` cases h2load replays one compressed request of random floats. The peers
+        pass it on as it is, and the gateway inflates it. "{INFLATION.capitalize()}" is what such a
+        request costs the emulator, over gRPC, beyond an uncompressed one. The emulator inflates
+        with zlib-rs, as the gateway does."""
+    result.columns = {
+        "cpu_us": "CPU per request, µs",
+        "rate": "Requests/s",
+        "replies": "Replies",
+        "served": "Counted by the server",
+        "failed": "Failed",
     }
-    kinds = (Nginx, HAProxy, Envoy) if run.has_envoy() else (Nginx, HAProxy)
-    for kind in kinds:
-        proxies[kind.name] = run.peer(kind(run.lab.path("peer"), [server], workers))
+    result.plots = PLOTS
 
-    for case in run.cases:
-        shape = f"INPUT:{SIZES[case] // 4}"
-        load = Load("echo", shape=shape, protocol=run.options.protocol, concurrency=IN_FLIGHT)
-        for proxy in proxies.values():
-            traffic.send(proxy.address, replace(load, count=4 * IN_FLIGHT), [server])
-        for _, name, proxy in run.rounds(proxies):
-            before = usage.cpu_seconds(proxy.pid)
-            outcome = traffic.send(proxy.address, replace(load, seconds=seconds), [server])
-            cpu_us = (usage.cpu_seconds(proxy.pid) - before) * 1e6 / outcome.served
-            rate = outcome.report["requests_per_second"]
-            run.record(case, name, outcome, cpu_us=cpu_us, rate=rate)
-        for kind in kinds:
-            target = Target("at most", 1.5) if kind is Nginx else None
-            result.compare(case, "cpu_us", GATEWAY, kind.name, target)
-        result.check(case, "failed", GATEWAY, NO_FAILURES)
+    @cache
+    def emulator() -> Emulator:
+        return hops.emulator(run)
+
+    @cache
+    def triton() -> Address:
+        server = run.lab.triton(models.sleeper(MODEL, fixed_ms=0, width=-1))
+        run.uses_triton(server, "with a model that returns the sum of its input")
+        return server.address
+
+    is_varied = (options.server or options.protocol) and not options.case
+    emulated = []
+    for name in SIZES if is_varied else run.cases:
+        case = CASES[name]
+        if name in SIZES and options.protocol:
+            case = replace(case, protocol=options.protocol)
+            run.note(f"The cases without a prefix use {options.protocol}.")
+        if case.variant == "saturated" or (name in SIZES and options.server == "emulator"):
+            emulated.append(name)
+        measure_case(run, name, case, emulator().address if name in emulated else triton(), seconds)
+        if case.variant == "deflate":
+            for cpu_us in inflation_us(run, case, emulator(), seconds / 2):
+                result.record(name, INFLATION, None, cpu_us=cpu_us)
+        judge(run, name, case)
+    if emulated:
+        instant = f"emulated and answering at once in {', '.join(emulated)}"
+        result.servers = "; ".join(filter(None, (result.servers, instant)))
+    hops.check_failures(run)
 
 
 BENCHMARK = Benchmark(
-    "cost", "CPU per request beside general proxies", measure, list(SIZES), add_options=add_options
+    "cost",
+    "CPU per request beside general proxies and a TCP relay",
+    measure,
+    list(CASES),
+    repeats=5,
+    add_options=add_options,
 )

@@ -29,6 +29,13 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
                       dynamic_stats: false
                       suppress_envoy_headers: true
+          ${tls}transport_socket: &tls
+          ${tls}  name: envoy.transport_sockets.tls
+          ${tls}  typed_config:
+          ${tls}    "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext
+          ${tls}    common_tls_context:
+          ${tls}      alpn_protocols: [h2, http/1.1]
+          ${tls}      tls_certificates: [{certificate_chain: &pem {filename: host.pem}, private_key: *pem}]
     - address: $http
       per_connection_buffer_limit_bytes: 33554432
       filter_chains:
@@ -45,6 +52,7 @@ static_resources:
                       domains: ["*"]
                       routes: [{match: {prefix: /}, route: {cluster: triton_http, timeout: 0s}}]
                 http_filters: *router
+          ${tls}transport_socket: *tls
 
   clusters:
     - name: triton_grpc
