@@ -1,11 +1,9 @@
-import os
 from dataclasses import dataclass
 
 import pytest
 
 from harness import models
 from harness.client import TRANSPORTS
-from harness.components import MissingComponentError
 from harness.gateway import Gateway
 from harness.journal import Journal
 from harness.lab import Lab
@@ -16,19 +14,6 @@ from harness.waiting import wait_until
 from harness.web import fetch
 from harness.witness import FORWARD_HEADERS, witness_model
 from measuring import start_subject
-
-
-@pytest.fixture
-def lab(tmp_path):
-    with Lab(tmp_path) as lab:
-        yield lab
-
-
-@pytest.fixture(scope="module")
-def module_lab(tmp_path_factory):
-    """For what the tests of one file share."""
-    with Lab(tmp_path_factory.mktemp("module")) as lab:
-        yield lab
 
 
 @pytest.fixture(scope="session")
@@ -120,22 +105,3 @@ def site(tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: ("last" in item.keywords) - ("first" in item.keywords))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
-    report = yield
-    if not report.failed:
-        return report
-    missing = call.excinfo is not None and call.excinfo.errisinstance(MissingComponentError)
-    if missing and os.environ.get("CI") != "true":
-        report.outcome = "skipped"
-        report.longrepr = (str(item.path), item.location[1] + 1, str(call.excinfo.value))
-        return report
-    labs = [item.funcargs[name] for name in ("lab", "module_lab") if name in item.funcargs]
-    gateways = [gateway for lab in labs for gateway in lab.gateways]
-    if "site" in item.funcargs:
-        gateways.append(item.funcargs["site"].gateway)
-    for gateway in gateways:
-        report.sections.append((f"end of {gateway.folder}/stderr", gateway.log()[-3000:]))
-    return report
