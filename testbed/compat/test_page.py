@@ -1,22 +1,21 @@
 """The status page in a real browser: what it shows, what it changes, and who may not use it."""
 
 import re
-import threading
 from contextlib import ExitStack
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import SimpleHTTPRequestHandler
 
 import pytest
 from playwright.sync_api import expect
 
 from harness import models
-from harness.address import HOST
 from harness.admin import ADMIN_TOKEN, WITH_ADMIN_TOKEN, Admin
 from harness.browser import Tab, chromium
 from harness.emulator import Emulator
 from harness.gateway import one_pool
 from harness.loadgen import Loadgen
 from harness.waiting import PATIENCE, wait_until
+from harness.webserver import WebServer
 from tenancy import SCAN, operated, templated, with_tokens
 
 # It has no slash, so that it can name a model's folder.
@@ -237,11 +236,9 @@ def test_a_page_of_another_origin_can_neither_read_nor_change_nor_frame_it(lab, 
     # Another port of the same host would get the operator's cookies, if there were any.
     (folder := lab.path("neighbour")).mkdir()
     handler = partial(SimpleHTTPRequestHandler, directory=folder)
-    neighbour = lab.enter_context(ThreadingHTTPServer((HOST, 0), handler))
-    threading.Thread(target=neighbour.serve_forever, args=(0.02,), daemon=True).start()
-    lab.callback(neighbour.shutdown)
+    neighbour = lab.enter_context(WebServer(handler))
     other = page.context.new_page()
-    other.goto(f"http://{HOST}:{neighbour.server_port}/")
+    other.goto(neighbour.url)
 
     def call(path, **options):
         script = """([url, options]) => fetch(url, { credentials: "include", ...options })

@@ -2,18 +2,16 @@
 
 import base64
 import json
-import ssl
-import threading
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any, Self
+from http.server import BaseHTTPRequestHandler
+from typing import Any
 
 from google.protobuf import json_format
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from harness.address import HOST
 from harness.credentials import KeyPair
 from harness.waiting import wait_until
+from harness.webserver import WebServer
 
 # In bytes. OTLP writes these in hex, where protobuf's own JSON has base64.
 ID_LENGTHS = {"traceId": 16, "spanId": 8, "parentSpanId": 8}
@@ -39,7 +37,7 @@ class Span:
     resource: dict[str, Any]
 
 
-class Collector:
+class Collector(WebServer):
     """It answers with `status`, and keeps only what it accepted."""
 
     def __init__(self, tls: KeyPair | None = None) -> None:
@@ -64,20 +62,7 @@ class Collector:
             def log_message(self, *_: object, **__: object) -> None:
                 pass
 
-        self._server = ThreadingHTTPServer((HOST, 0), Handler)
-        if tls is not None:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(tls.certificate, tls.key)
-            self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
-        self.url = f"{'https' if tls else 'http'}://{HOST}:{self._server.server_port}"
-
-    def __enter__(self) -> Self:
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._server.shutdown()
-        self._server.server_close()
+        super().__init__(Handler, tls)
 
     def spans(self) -> list[Span]:
         """Raises if an export has a key or value that the schema lacks."""

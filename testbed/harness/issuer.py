@@ -1,21 +1,19 @@
 """Signs JWTs, and publishes the keys in a file or on a loopback port."""
 
 import json
-import ssl
-import threading
 import time
 import uuid
 from collections.abc import Callable
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from harness import files
-from harness.address import HOST
 from harness.credentials import Credentials, KeyPair
+from harness.webserver import WebServer
 
 ISSUER = "https://login.example.org"
 AUDIENCE = "tidegate"
@@ -59,8 +57,8 @@ def issuer_table(jwks: Path | str, **settings: object) -> dict[str, object]:
     return {"issuer": ISSUER, "audience": AUDIENCE, "jwks": jwks, **settings}
 
 
-class KeyServer:
-    """Serves a file at `url` for the length of a `with` block, or 503 while it is missing."""
+class KeyServer(WebServer):
+    """Serves a file at `url`, or 503 while it is missing."""
 
     def __init__(self, path: Path, tls: KeyPair | None = None) -> None:
         self.statuses: list[int] = []  # One for each request so far.
@@ -78,17 +76,4 @@ class KeyServer:
                 self.end_headers()
                 self.wfile.write(body)
 
-        self._server = HTTPServer((HOST, 0), Handler)
-        if tls is not None:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(tls.certificate, tls.key)
-            self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
-        self.url = f"{'https' if tls else 'http'}://{HOST}:{self._server.server_port}/jwks"
-
-    def __enter__(self) -> Self:
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._server.shutdown()
-        self._server.server_close()
+        super().__init__(Handler, tls, "/jwks")
