@@ -1,5 +1,7 @@
 """Pools whose servers come from a file or from a name's addresses."""
 
+import json
+
 import pytest
 
 from changing import await_servers, echo_load, start_emulator
@@ -7,7 +9,8 @@ from harness import files, metrics, models
 from harness.address import Address
 from harness.admin import OPERATOR, WITH_ADMIN_TOKEN, Admin
 from harness.components import binary
-from harness.gateway import to_toml
+from harness.credentials import NOBODY
+from harness.gateway import one_pool, to_toml
 from harness.messages import first_output, floats, grpc_request, step
 from harness.network import Network
 from harness.process import Process
@@ -32,6 +35,9 @@ class Listed:
 
     def await_servers(self, *servers):
         await_servers(self.admin.backend_states, *(server.address.grpc for server in servers))
+
+    def await_states(self, states):
+        wait_until(lambda: self.admin.backend_states() == states, f"the states {states}")
 
     def is_failing(self):
         return self.gateway.metric("tidegate_discovery_failing", pool="main") == 1
@@ -96,7 +102,7 @@ def test_a_server_that_leaves_finishes_its_requests_and_sequences(lab):
 
     pool.write(new)
     leaving = {old.address.grpc: "draining", new.address.grpc: "up"}
-    wait_until(lambda: pool.admin.backend_states() == leaving, "the old server to drain")
+    pool.await_states(leaving)
     assert client.infer("sleeper", floats([[1, 1, 1, 1]])).output == [4]
     assert new.successes("sleeper") == 1
 
@@ -106,6 +112,56 @@ def test_a_server_that_leaves_finishes_its_requests_and_sequences(lab):
     assert client.infer("accumulator", step(2), sequence_id=7, sequence_end=True).code == "OK"
     pool.await_servers(new)
     assert old.successes("accumulator") == 2
+
+
+def test_a_drain_outlasts_an_absence_in_which_the_server_still_has_work(lab):
+    old, new = lab.tritons(2, models.accumulator())
+    pool, name = Listed(lab, old), old.address.grpc
+    client = lab.client(pool.gateway.address, "grpc")
+    assert client.infer("accumulator", step(1), sequence_id=7, sequence_start=True).code == "OK"
+    pool.admin.output("backend", "drain", name)
+
+    # The old server is `draining` throughout, so the new one shows that the file has been read.
+    pool.write(new)
+    pool.await_states({name: "draining", new.address.grpc: "up"})
+    pool.write(old)
+    pool.await_states({name: "draining"})
+    assert client.infer("accumulator", step(2), sequence_id=7, sequence_end=True).code == "OK"
+    pool.await_states({name: "drained"})
+
+
+def test_a_drain_outlasts_a_restart_but_ends_when_the_server_has_left(lab):
+    server = start_emulator(lab)
+    pool, name = Listed(lab, server), server.address.grpc
+    pool.admin.output("backend", "drain", name)
+    server.kill()
+    wait_until(lambda: not pool.gateway.is_up(server.address), "the server to be lost")
+    server.start()
+    wait_until(lambda: pool.gateway.is_up(server.address), "the server to be back")
+    assert pool.admin.backend_states() == {name: "drained"}
+
+    # The next server at this address may be another one.
+    pool.write()
+    state = pool.gateway.folder / "tidegate.state.json"
+    wait_until(lambda: not json.loads(state.read_text()).get("drained"), "the drain to end")
+    pool.write(server)
+    pool.await_servers(server)
+    assert lab.client(pool.gateway.address, "grpc").infer("echo", floats([[1]])).code == "OK"
+
+
+def test_a_reload_adds_discovery_under_load(lab):
+    fixed, found = start_emulator(lab), start_emulator(lab)
+    gateway, file = lab.gateway(one_pool(fixed.address)), lab.path("servers.txt")
+    states = Admin(gateway, NOBODY).backend_states
+    files.replace(file, f"{fixed.address.grpc}\n{found.address.grpc}\n")
+    with echo_load(lab, gateway.address) as load:
+        gateway.configure({"pools": {"main": {"file": file}}})
+        await_servers(states, fixed.address.grpc, found.address.grpc)
+        files.replace(file, f"{found.address.grpc}\n")
+        await_servers(states, found.address.grpc)
+        fixed.kill()
+        load.advance()
+    assert gateway.metric("tidegate_retries_total") == 0
 
 
 def test_a_names_addresses_are_followed_and_kept_when_it_fails(lab):

@@ -10,7 +10,7 @@ import pytest
 
 from harness.gateway import one_pool
 from harness.waiting import wait_until
-from tenancy import attempt, bearer, operated, reload, requests_by_tenant, with_tokens
+from tenancy import attempt, bearer, operated, reload, requests_by_tenant, two_pools, with_tokens
 
 TENANTS = with_tokens(scan={"cap": 2, "weight": 2}, cms={"cap": 1})
 
@@ -80,6 +80,22 @@ def test_a_reload_keeps_overrides_and_other_keys_follow_the_file(site, lab):
     assert limits(admin, "scan") == (4, 1)
     admin.output("tenant", "reset", "scan")
     assert limits(admin, "scan") == (1, 1)
+
+
+def test_a_reload_keeps_drains_and_usage_and_the_file_is_still_written(site, lab):
+    gateway, admin = operated(lab, site.first, site.second, tenants=TENANTS)
+    assert attempt(gateway.address, "grpc", bearer("scan")) == "OK"
+    wait_until(lambda: requests_by_tenant(admin), "the count")
+    admin.output("backend", "drain", site.second.address.grpc)
+    states = {site.first.address.grpc: "up", site.second.address.grpc: "drained"}
+
+    reload(gateway, {"pools": two_pools(site), "tenants": TENANTS})
+    assert (admin.backend_states(), requests_by_tenant(admin)) == (states, {"scan": 1})
+
+    admin.change("scan", cap=4)
+    gateway.start().await_ready()
+    assert (admin.backend_states(), requests_by_tenant(admin)) == (states, {"scan": 1})
+    assert limits(admin, "scan") == (4, 2)
 
 
 def test_usage_is_saved_at_shutdown(site, lab):
