@@ -11,6 +11,7 @@ mod placement;
 mod queue;
 pub mod replicas;
 mod scheduler;
+mod shortlist;
 mod speed;
 mod tenant;
 mod time;

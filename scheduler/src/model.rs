@@ -4,6 +4,7 @@ use crate::{
     Pools, ServerId, TenantId, Time,
     lane::Lane,
     queue::{Class, Queue, VirtualTime},
+    shortlist,
     speed::Curve,
 };
 
@@ -32,6 +33,10 @@ pub struct Model {
     batch_limits: Vec<u32>,
     /// A lower bound on any request's time. Zero while any lane's speed is uncertain.
     pub fastest: Curve,
+    /// Empty in a small pool.
+    pub fastest_servers: Vec<ServerId>,
+    /// Of the latest request to be sent.
+    pub latest_size: f64,
     slowest: (Time, f64),
     shared_at: Option<Time>,
     /// Dispatches so far, which is round-robin's position.
@@ -168,26 +173,31 @@ impl Model {
 
     /// Brings `fastest` up to date, and has unmeasured lanes assume it so that they get tried.
     pub fn compare_lanes(&mut self) {
-        let available = || self.lanes.iter().filter(|lane| lane.available);
-        let least = |a: Curve, b: Curve| Curve {
-            fixed: a.fixed.min(b.fixed),
-            per_unit: a.per_unit.min(b.per_unit),
+        let least = |known: Option<Curve>, other: Curve| {
+            let Curve { fixed, per_unit } = known.unwrap_or(other);
+            Some(Curve { fixed: fixed.min(other.fixed), per_unit: per_unit.min(other.per_unit) })
         };
-        let best = available().filter(|lane| lane.measured).map(Lane::alone).reduce(least);
-        self.rate = available().map(|lane| lane.rate).sum();
-        let instances =
-            available().filter(|lane| lane.measured).map(|lane| f64::from(lane.instances));
-        self.instance_rate = self.rate / instances.sum::<f64>().max(1.0);
-        let curves = || available().filter_map(Lane::serial_curve);
-        let count = curves().count().max(1) as f64;
-        self.serial = curves().fold(Curve::default(), |mean, curve| Curve {
-            fixed: mean.fixed + curve.fixed / count,
-            per_unit: mean.per_unit + curve.per_unit / count,
-        });
-        self.fastest = available().map(Lane::at_least).reduce(least).unwrap_or_default();
+        let (mut best, mut fastest, mut rate, mut instances) = (None, None, 0.0, 0.0);
+        let (mut serial, mut serial_lanes) = (Curve::default(), 0.0);
+        for lane in self.lanes.iter().filter(|lane| lane.available) {
+            rate += lane.rate;
+            fastest = least(fastest, lane.at_least());
+            if lane.measured {
+                best = least(best, lane.alone());
+                instances += f64::from(lane.instances);
+            }
+            if let Some(curve) = lane.serial_curve() {
+                serial_lanes += 1.0;
+                serial.fixed += (curve.fixed - serial.fixed) / serial_lanes;
+                serial.per_unit += (curve.per_unit - serial.per_unit) / serial_lanes;
+            }
+        }
+        (self.rate, self.instance_rate) = (rate, rate / instances.max(1.0));
+        (self.serial, self.fastest) = (serial, fastest.unwrap_or_default());
         if let Some(best) = best {
             self.lanes.iter_mut().for_each(|lane| lane.assume(best));
         }
+        self.fastest_servers = shortlist::fastest(&self.lanes, self.latest_size);
     }
 
     pub fn record_latency(&mut self, now: Time, seconds: f64) {

@@ -34,6 +34,9 @@ pub struct Lane {
     pub open: bool,
     pub ejected: bool,
     pub measured: bool,
+    is_serial: bool,
+    /// The curve is one that no request can beat.
+    is_bound: bool,
     pub max_batch: u32,
     pub requests: u32,
     pub instances: u32,
@@ -120,6 +123,8 @@ impl Lane {
             open: false,
             ejected: false,
             measured: false,
+            is_serial: false,
+            is_bound: false,
             max_batch: 0,
             requests: 0,
             instances: 1,
@@ -154,6 +159,8 @@ impl Lane {
         evidence.largest_tried /= state.part;
         state.window = Window::new(&state.spec, &evidence).slice(state.part);
         self.measured = evidence.curve.is_some();
+        self.is_serial = state.spec.execution == Execution::Serial;
+        self.is_bound = self.measured && state.observer.bounds_time();
         self.curve = evidence.curve.unwrap_or(self.curve);
         self.merging_cost = if matches!(state.spec.execution, Execution::Batched { .. }) {
             self.curve.per_unit
@@ -192,7 +199,7 @@ impl Lane {
 
     /// A request's time, where each runs alone.
     pub fn serial_curve(&self) -> Option<Curve> {
-        (self.measured && self.state.spec.execution == Execution::Serial).then_some(self.curve)
+        (self.measured && self.is_serial).then_some(self.curve)
     }
 
     /// A request's part of the time of the batch that it runs in.
@@ -283,7 +290,7 @@ impl Lane {
 
     /// A time that no request can beat here, or zero while that is uncertain.
     pub fn at_least(&self) -> Curve {
-        self.state.observer.at_least()
+        if self.is_bound { self.curve } else { Curve::default() }
     }
 
     /// Seconds to add to [`Lane::finish`] for a time that is rarely exceeded.

@@ -1,11 +1,6 @@
 //! Turns replies and server statistics into what is known about a lane.
 
-use crate::{
-    Statistics, Time,
-    average::Average,
-    speed::{Curve, Speed},
-    window::Evidence,
-};
+use crate::{Statistics, Time, average::Average, speed::Speed, window::Evidence};
 
 /// Replies stand in for statistics once none have come for this long.
 const STATISTICS_LAST: f64 = 3.0;
@@ -90,10 +85,9 @@ impl Observer {
         self.request_rows.add(now, rows.max(1).into(), 1.0);
     }
 
-    /// A lower bound on a batch's time. Without a shape, nothing is known of larger batches.
-    pub fn at_least(&self) -> Curve {
-        let curve = self.speed.curve().filter(|_| self.warmth == Warmth::Warm).unwrap_or_default();
-        if self.speed.overhead().is_some() { curve } else { Curve::default() }
+    /// Whether its curve is a lower bound. Without a shape, nothing is known of larger batches.
+    pub fn bounds_time(&self) -> bool {
+        self.warmth == Warmth::Warm && self.speed.overhead().is_some()
     }
 
     /// The requests and size that were in the server with this one, on average, itself included.

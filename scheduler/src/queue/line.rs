@@ -26,20 +26,22 @@ pub struct Entry {
 #[derive(Debug, Default)]
 pub struct Line {
     entries: BTreeMap<Place, Entry>,
-    places: BTreeMap<Rank, Place>,
     /// Requests predicted to miss their deadlines. They would spoil those behind them in line.
     /// Keyed by order of arrival.
     late: BTreeMap<u64, Entry>,
     size: f64,
-    /// The turn that is being served, and the next of each caller that is ahead of it.
+    /// The turn that is being served.
     turn: u64,
-    next_turns: HashMap<u64, Turns>,
-    /// The size at which `next_turns` is next cleaned.
+    /// Those that wait, or whose next turn is ahead.
+    callers: HashMap<u64, Caller>,
+    /// The size at which `callers` is next cleaned.
     prune_at: usize,
 }
 
 #[derive(Debug, Default)]
-struct Turns {
+struct Caller {
+    /// By priority and order of arrival.
+    places: BTreeMap<(u64, u64), Place>,
     next: u64,
     /// Turns that withdrawn requests left, with their costs. The caller's next requests take them,
     /// or a caller whose requests time out would never reach the front.
@@ -69,43 +71,49 @@ impl Line {
 
     /// A request that `returns` from a server has had its turn, and goes to the front.
     pub fn push(&mut self, entry: Entry, returns: bool) {
-        let mut turn = if returns { 0 } else { self.turn };
-        if !returns {
-            let turns = self.next_turns.entry(entry.rank.0).or_default();
-            turns.next = turn.max(turns.next);
-            let (own, paid) = turns.vacant.pop_front().unwrap_or((turns.next, 0));
-            turn = turn.max(own);
-            turns.next = (turns.next + u64::from(entry.cost)).saturating_sub(paid.into());
+        if self.callers.len() > self.prune_at {
+            self.callers.retain(|_, caller| caller.next > self.turn || !caller.places.is_empty());
+            self.prune_at = 16 + 2 * self.callers.len();
         }
-        if self.next_turns.len() > self.prune_at {
-            self.next_turns.retain(|_, turns| turns.next > self.turn);
-            self.prune_at = 16 + 2 * self.next_turns.len();
-        }
-        // It may find its old place taken by a less urgent request.
-        let mut place = (turn, entry.rank.2);
-        while returns && self.entries.contains_key(&place) {
-            place.1 += 1;
+        let (caller, priority, arrival) = entry.rank;
+        let caller = self.callers.entry(caller).or_default();
+        let mut place = (0, arrival);
+        if returns {
+            // It may find its old place taken by a less urgent request.
+            while self.entries.contains_key(&place) {
+                place.1 += 1;
+            }
+        } else {
+            caller.next = self.turn.max(caller.next);
+            let (own, paid) = caller.vacant.pop_front().unwrap_or((caller.next, 0));
+            place.0 = self.turn.max(own);
+            caller.next = (caller.next + u64::from(entry.cost)).saturating_sub(paid.into());
         }
         self.entries.insert(place, entry);
-        self.places.insert(entry.rank, place);
+        caller.places.insert((priority, arrival), place);
         self.size += entry.size;
     }
 
-    pub fn remove(&mut self, rank: Rank, exit: Exit) -> Option<Entry> {
-        let Some(place) = self.places.remove(&rank) else { return self.late.remove(&rank.2) };
-        let is_first = self.entries.first_key_value().is_some_and(|(first, _)| *first == place);
-        let entry = self.entries.remove(&place)?;
+    pub fn remove(&mut self, (caller, priority, arrival): Rank, exit: Exit) -> Option<Entry> {
+        let caller = self.callers.get_mut(&caller);
+        let found = caller.and_then(|it| Some((it.places.remove(&(priority, arrival))?, it)));
+        let Some((place, caller)) = found else { return self.late.remove(&arrival) };
+        let first = self.entries.first_entry().filter(|first| *first.key() == place);
+        let is_first = first.is_some();
+        let entry = match first {
+            Some(first) => first.remove(),
+            None => self.entries.remove(&place)?,
+        };
         self.size = if self.entries.is_empty() { 0.0 } else { self.size - entry.size };
         match exit {
             Exit::Dispatched if is_first => self.turn = self.turn.max(place.0),
-            Exit::Dispatched => {}
-            Exit::Withdrawn => {
-                let turns = self.next_turns.get_mut(&rank.0).filter(|_| place.0 >= self.turn);
-                turns.into_iter().for_each(|turns| turns.vacant.push_back((place.0, entry.cost)));
+            Exit::Withdrawn if place.0 >= self.turn => {
+                caller.vacant.push_back((place.0, entry.cost))
             }
+            _ => {}
         }
         if self.entries.is_empty() {
-            self.next_turns.clear();
+            self.callers.clear();
         }
         Some(entry)
     }
@@ -119,19 +127,18 @@ impl Line {
     /// Gives the first place to the most urgent request of the caller that holds it.
     pub fn promote(&mut self) {
         let Some((&first, &holder)) = self.entries.first_key_value() else { return };
-        let Some((&rank, &place)) = self.places.range((holder.rank.0, 0, 0)..).next() else {
-            return;
-        };
-        if rank != holder.rank
+        let Some(caller) = self.callers.get_mut(&holder.rank.0) else { return };
+        let Some((&most_urgent, &place)) = caller.places.first_key_value() else { return };
+        if place != first
             && let Some(urgent) = self.entries.insert(place, holder)
         {
             self.entries.insert(first, urgent);
-            self.places.insert(rank, first);
-            self.places.insert(holder.rank, place);
+            caller.places.insert(most_urgent, first);
+            caller.places.insert((holder.rank.1, holder.rank.2), place);
         }
     }
 
-    pub fn entries(&self) -> impl DoubleEndedIterator<Item = Entry> + Clone {
+    pub fn entries(&self) -> impl DoubleEndedIterator<Item = Entry> + ExactSizeIterator + Clone {
         self.entries.values().copied()
     }
 
@@ -143,7 +150,7 @@ impl Line {
     /// The request that is next, or else the late one that has waited longest.
     pub fn first(&self) -> Option<Entry> {
         let Some(holder) = self.entries().next() else { return self.late.values().next().copied() };
-        let (_, place) = self.places.range((holder.rank.0, 0, 0)..).next()?;
+        let (_, place) = self.callers.get(&holder.rank.0)?.places.first_key_value()?;
         self.entries.get(place).copied()
     }
 

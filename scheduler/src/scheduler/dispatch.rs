@@ -187,6 +187,7 @@ impl Scheduler {
         host.requests += 1;
         host.guests += u32::from(migrated);
         model.turn += 1;
+        model.latest_size = size;
         self.refresh_lane(now, model_id, server);
 
         let permit = self.permits.insert(Permit {

@@ -15,6 +15,7 @@ mod watchdog;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use slotmap::SlotMap;
+use smallvec::SmallVec;
 
 pub(crate) use self::server::Server;
 use crate::{
@@ -73,7 +74,7 @@ pub(crate) struct Tracked {
     arrived: Time,
     rank: Rank,
     state: State,
-    attempts: Vec<(PermitId, ServerId)>,
+    attempts: SmallVec<[(PermitId, ServerId); 1]>,
     /// Servers to avoid, each listed once.
     pub tried: Vec<ServerId>,
     history: outcome::History,
@@ -176,7 +177,7 @@ impl Scheduler {
             request,
             arrived: now,
             state: State::Held,
-            attempts: Vec::new(),
+            attempts: SmallVec::new(),
             tried: Vec::new(),
             history: outcome::History::default(),
             waited_for: None,
@@ -190,8 +191,10 @@ impl Scheduler {
         } else {
             self.enqueue(now, id);
         }
-        self.pump(now, model);
-        self.try_overdraft(now, id);
+        if !self.is_behind_many(id) {
+            self.pump(now, model);
+            self.try_overdraft(now, id);
+        }
         // Placement names its reason only where it had an open lane to consider.
         let is_up =
             |model: &Model| !model.open.is_empty() || model.lanes.iter().any(|lane| lane.available);

@@ -49,7 +49,7 @@ impl Scheduler {
         let (was_failing, executed) = self.release(now, &permit, outcome);
         let cost = self.close_account(now, id, &permit, outcome, executed);
         let tracked = &mut self.requests[request];
-        tracked.attempts.retain(|&(attempt, _)| attempt != id);
+        tracked.attempts.retain(|&mut (attempt, _)| attempt != id);
         if outcome == Outcome::Failed && !was_failing {
             tracked.history.opinions += 1;
         }

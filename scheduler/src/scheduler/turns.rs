@@ -1,14 +1,17 @@
 //! Whose request goes next.
 
-use super::{Scheduler, State, Timer, dispatch::Way};
+use super::{Scheduler, State, Timer, Tracked, dispatch::Way};
 use crate::{
-    ModelId, Policy, Pools, RequestId, ServerId, TenantId, Time, Wait,
+    ModelId, Policy, Pools, Request, RequestId, ServerId, TenantId, Time, Wait,
     placement::{Choice, Placement},
     queue::{Line, Queue, Tier},
 };
 
 /// How many regular tenants are tried, when those before them have reasons of their own to wait.
 const TURNS: usize = 3;
+
+/// One more request in a line of this length changes nothing about where its requests should go.
+const LONG_LINE: usize = 256;
 
 /// What came of offering a tenant its turn.
 #[derive(PartialEq)]
@@ -36,6 +39,18 @@ impl Scheduler {
                 return self.wake_at(now, id, unparks_at);
             }
         }
+    }
+
+    pub(super) fn is_behind_many(&self, id: RequestId) -> bool {
+        self.line_of(id).is_some_and(|(_, line)| line.entries().len() > LONG_LINE)
+    }
+
+    fn line_of(&self, id: RequestId) -> Option<(&Queue, &Line)> {
+        let Tracked { request, state: State::Queued(class), .. } = self.requests.get(id)? else {
+            return None;
+        };
+        let queue = self.models[request.model].queues.iter().find(|queue| queue.class == *class)?;
+        Some((queue, queue.line(request.tenant)?))
     }
 
     /// Returns whether the queue has changed.
@@ -240,18 +255,13 @@ impl Scheduler {
 
     /// A new request whose turn it is need not wait for other tenants' work to leave a window.
     pub(super) fn try_overdraft(&mut self, now: Time, id: RequestId) {
-        let Some(tracked) = self.requests.get(id) else { return };
-        let (model, tenant_id) = (tracked.request.model, tracked.request.tenant);
-        let (State::Queued(class), tenant) = (tracked.state, &self.tenants[tenant_id]) else {
-            return;
-        };
-        let model_state = &self.models[model];
-        let queue =
-            model_state.queues.iter().find(|queue| queue.class == class && !class.starts_sequence);
-        let Some((queue, line)) = queue.and_then(|queue| Some((queue, queue.line(tenant_id)?)))
+        let Some((queue, line)) = self.line_of(id).filter(|(it, _)| !it.class.starts_sequence)
         else {
             return;
         };
+        let Request { model, tenant: tenant_id, .. } = self.requests[id].request;
+        let (class, model_state, tenant) =
+            (queue.class, &self.models[model], &self.tenants[tenant_id]);
         if line.len() > 1 || tenant.capped_until(now).is_some() || tenant.spec.opportunistic {
             return;
         }

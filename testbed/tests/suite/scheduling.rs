@@ -320,3 +320,26 @@ fn thousands_of_jobs_fill_hundreds_of_servers() {
         |ratio| ratio >= 0.97,
     );
 }
+
+#[test]
+fn a_few_fast_servers_among_many_slow_ones_leave_no_request_behind() {
+    let model = Model::batched(2.0, 2.0, 64);
+    let figures = [(10, 0.5), (30, 0.9)].map(|(fast, load)| {
+        let speeds: Vec<f64> = (0..200).map(|index| if index < fast { 8.0 } else { 1.0 }).collect();
+        let rate = load * speeds.iter().sum::<f64>() / model.seconds(16);
+        let outcome = run(&scenario(model, &speeds, Clients::new(Poisson(rate), 1..=31), 4.0));
+        (format!("{fast} fast"), outcome.latency_ms(99.0, 3.0) / (1e3 * model.seconds(31)))
+    });
+    assert_all("p99 over the longest request's time on a slow server", figures.into(), |ratio| {
+        ratio < 1.25
+    });
+}
+
+#[test]
+fn a_large_pool_at_light_load_finds_its_one_fast_server() {
+    let speeds: Vec<f64> = (0..100).map(|index| if index == 57 { 20.0 } else { 1.0 }).collect();
+    let clients = Clients::new(Poisson(200.0), 8..=8);
+    let outcome = run(&scenario(Model::batched(2.0, 2.0, 64), &speeds, clients, 10.0));
+    // One request in 16 may sample the others.
+    assert_all("its share", vec![(String::new(), outcome.share(57, 5.0..10.0))], |it| it > 0.9);
+}

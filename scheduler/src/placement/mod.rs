@@ -1,6 +1,9 @@
 //! Chooses the next request of a tenant's line, and its lane. It changes nothing.
 
+mod survey;
+
 use slotmap::SlotMap;
+use survey::{Offer, Offers, Survey};
 
 use crate::{
     ModelId, Policy, Pools, RequestId, ServerId, TenantId, Time, Wait,
@@ -13,14 +16,6 @@ use crate::{
 
 /// How far into the line a lane looks for a request that suits it.
 const LOOKAHEAD: usize = 8;
-/// A lane that has had no work for this many seconds gets a request, in case it has sped up.
-const NEGLECT: f64 = 2.0;
-/// At most one request in this many is such a sample.
-const SAMPLE_EVERY: usize = 16;
-
-/// Seconds that a trial may be overdue before it falls to a request that has only one try.
-const RISKY_TRIAL_AFTER: f64 = 60.0;
-
 /// A request keeps its place in line while it has this many times the time that it should need.
 const DEADLINE_MARGIN: f64 = 2.0;
 
@@ -57,49 +52,6 @@ pub struct Placement<'a> {
     pub tenants: &'a SlotMap<TenantId, Tenant>,
     pub servers: &'a SlotMap<ServerId, Server>,
     pub requests: &'a SlotMap<RequestId, Tracked>,
-}
-
-/// A lane and its cost: seconds to the reply, under the default policy.
-#[derive(Clone, Copy)]
-struct Offer {
-    lane: usize,
-    cost: f64,
-}
-
-/// The best lanes among some, for one request.
-#[derive(Clone, Copy, Default)]
-struct Offers {
-    open: Option<Offer>,
-    /// Open or not.
-    any: Option<Offer>,
-    /// A lane that needs a request to show how it is doing.
-    sample: Option<usize>,
-    /// Size per second of all of them together.
-    rate: f64,
-}
-
-impl Offers {
-    fn add(&mut self, offer: Offer, lane: &Lane, open: bool) {
-        let improves = |best: Option<Offer>| best.is_none_or(|best| offer.cost < best.cost);
-        if improves(self.any) {
-            self.any = Some(offer);
-        }
-        if open && improves(self.open) {
-            self.open = Some(offer);
-        }
-        self.rate += lane.rate;
-    }
-}
-
-/// Lanes by how willingly a request goes there.
-#[derive(Default)]
-struct Survey {
-    preferred: Offers,
-    others: Offers,
-    /// Ejected, or already tried by this request.
-    doubtful: Offers,
-    /// An open lane is left to other tenants.
-    yields: bool,
 }
 
 impl Placement<'_> {
@@ -183,7 +135,7 @@ impl Placement<'_> {
     }
 
     fn choose_from(&self, position: usize, entry: Entry) -> Choice {
-        let survey = self.survey(entry);
+        let survey = self.quick_survey(entry);
         let wait = |why| Choice::Wait { why, until: None };
         let send = |lane, migrated| Choice::Send { entry, lane, migrated, sample: false };
         let (offers, migrated) =
@@ -226,22 +178,30 @@ impl Placement<'_> {
     /// The first request that would finish sooner on `slow` than by waiting its turn for `fast`.
     fn first_to_gain(&self, position: usize, slow: usize, fast: usize, rate: f64) -> Option<Entry> {
         let (lane, affinity) = (&self.model.lanes[slow], self.class.affinity);
-        let gains = |entry: Entry, size_ahead: f64| {
-            let tracked = &self.requests[entry.id];
-            let turn_comes_in = size_ahead / rate.max(f64::MIN_POSITIVE);
+        let gains = |entry: Entry, turn_comes_in: f64| {
+            let tracked = || &self.requests[entry.id];
             self.finish(slow, entry) <= self.finish(fast, entry) + turn_comes_in
-                && lane.fits(self.model.rows_to_fit(tracked.request.rows, affinity.allowed))
-                && !tracked.tried.contains(&lane.server)
+                && lane.fits(self.model.rows_to_fit(tracked().request.rows, affinity.allowed))
+                && !tracked().tried.contains(&lane.server)
                 && self.meets_deadline(entry, slow)
         };
+        let behind = |size: f64| size / rate.max(f64::MIN_POSITIVE);
         let line = self.line.entries();
         let last = line.clone().next_back()?;
         let mut ahead = 0.0;
-        let near = line.skip(position).take(LOOKAHEAD).find(|&entry| {
+        let mut near = line.skip(position).take(LOOKAHEAD);
+        let first = near.clone().next()?;
+        let chosen = near.find(|&entry| {
             ahead += entry.size;
-            gains(entry, ahead - entry.size)
+            gains(entry, behind(ahead - entry.size))
         });
-        near.or_else(|| gains(last, self.backlog - last.size).then_some(last))
+        chosen.or_else(|| {
+            // Among many lanes some full one always looks better, so the first would be passed for
+            // good. It goes once it has waited for as long as it hoped to save.
+            let has_waited = || gains(first, self.now.since(first.since));
+            gains(last, behind(self.backlog - last.size))
+                .then(|| if has_waited() { first } else { last })
+        })
     }
 
     /// Every preferred lane is full, and there are others.
@@ -300,104 +260,5 @@ impl Placement<'_> {
             margin * (self.finish(lane, entry) + self.model.lanes[lane].uncertainty())
                 <= deadline.since(self.now)
         })
-    }
-
-    fn survey(&self, entry: Entry) -> Survey {
-        self.survey_of(entry, 0..self.model.lanes.len())
-    }
-
-    fn survey_of(&self, entry: Entry, lanes: impl Iterator<Item = usize>) -> Survey {
-        let tracked = &self.requests[entry.id];
-        let class = self.class;
-        let rows = self.model.rows_to_fit(tracked.request.rows, class.affinity.allowed);
-        let may_sample = self.policy == Policy::EarliestFinish
-            && !class.starts_sequence
-            && self.model.turn - self.model.sampled_on >= SAMPLE_EVERY;
-        let neglected_before = self.now.plus(-NEGLECT);
-
-        let mut survey = Survey::default();
-        let mut has_home = false;
-        for (index, lane) in lanes.map(|index| (index, &self.model.lanes[index])) {
-            if !lane.takes(self.usable, rows) {
-                continue;
-            }
-            let tried = tracked.tried.contains(&lane.server);
-            if tried && tracked.runs_on(lane.server) {
-                continue;
-            }
-            let preferred = class.affinity.preferred.contains(lane.pool);
-            let offer = Offer { lane: index, cost: self.cost(index, lane, entry) };
-            let yields = lane.open && self.yields(lane);
-            survey.yields |= yields;
-            let open = lane.open && !yields && (!class.starts_sequence || lane.has_sequence_slot());
-            let idle = open && lane.requests == 0 && !tried;
-            let peers = if preferred { &mut survey.preferred } else { &mut survey.others };
-            if lane.ejected || tried {
-                if idle && self.may_try_ejected(lane, tracked) {
-                    peers.sample = Some(index);
-                }
-                survey.doubtful.add(offer, lane, open);
-                continue;
-            }
-            has_home |= preferred;
-            peers.add(offer, lane, open);
-            if idle
-                && may_sample
-                && lane.used_at < neglected_before
-                && self.meets_deadline(entry, index)
-            {
-                peers.sample = Some(index);
-            }
-        }
-        if has_home && survey.others.open.is_some() {
-            survey.others.open = self.best_starving(entry, rows);
-        }
-        survey
-    }
-
-    /// The best open lane, outside the preferred pools, whose server has a GPU to spare.
-    fn best_starving(&self, entry: Entry, rows: u32) -> Option<Offer> {
-        let (class, tried) = (self.class, &self.requests[entry.id].tried);
-        let lanes = self.model.lanes.iter().enumerate().filter(|(_, lane)| {
-            lane.open
-                && !lane.ejected
-                && lane.takes(self.usable, rows)
-                && !self.yields(lane)
-                && !class.affinity.preferred.contains(lane.pool)
-                && (!class.starts_sequence || lane.has_sequence_slot())
-                && !tried.contains(&lane.server)
-                && self.servers[lane.server].is_starving()
-        });
-        let offers =
-            lanes.map(|(index, lane)| Offer { lane: index, cost: self.cost(index, lane, entry) });
-        offers.min_by(|a, b| a.cost.total_cmp(&b.cost))
-    }
-
-    /// A trial may hang or fail, so its request should be able to afford another try. Where no
-    /// such request comes, any will do in the end, or the lane would be out for good.
-    fn may_try_ejected(&self, lane: &Lane, tracked: &Tracked) -> bool {
-        let patience = if tracked.can_afford_a_hang(self.now) { 0.0 } else { RISKY_TRIAL_AFTER };
-        lane.state.standing.is_due_for_trial(self.now.plus(-patience))
-    }
-
-    #[inline(always)]
-    fn cost(&self, index: usize, lane: &Lane, entry: Entry) -> f64 {
-        let count = self.model.lanes.len();
-        let turn = || ((index + count - self.model.turn % count) % count) as f64;
-        match self.policy {
-            _ if self.class.starts_sequence => {
-                let slots = lane.state.spec.sequences.map_or(1, |spec| spec.slots.max(1));
-                f64::from(lane.state.sequences + 1) / f64::from(slots)
-            }
-            Policy::RoundRobin => turn(),
-            Policy::LeastRequest => f64::from(lane.requests) + turn() / count as f64,
-            Policy::EarliestFinish if self.is_thrifty => lane.estimate(entry.size),
-            // The last term spreads requests while nothing has been measured.
-            Policy::EarliestFinish => {
-                self.finish_on(lane, entry)
-                    + lane.cost_to_others(entry.size)
-                    + 1e-9 * f64::from(lane.requests)
-            }
-        }
     }
 }
