@@ -13,12 +13,14 @@ use std::{
 
 use anyhow::ensure;
 use rand::{RngExt, SeedableRng, rngs::SmallRng, seq::SliceRandom};
+use serde_json::json;
 use tidegate_emulator::{Emulator, Fault, Options, Profile};
 use tokio::task::JoinSet;
 
 use crate::{
     checked::{Client, connect_grpc, echo_request},
     gateway::{Gateway, eventually},
+    sample,
 };
 
 const CLIENTS: usize = 96;
@@ -180,6 +182,21 @@ impl Outcome {
         Ok(())
     }
 
+    pub fn print_sample(&self) {
+        let mut values = json!({
+            "requests": self.served + self.failures.1,
+            "failed": self.failures.1,
+            "faults": self.faults.values().sum::<u32>(),
+        });
+        for ((resident, descriptors), when) in
+            self.footprints.iter().flatten().zip(["before", "after"])
+        {
+            values[format!("resident_{when}_mib")] = mebibytes(*resident).into();
+            values[format!("descriptors_{when}")] = (*descriptors).into();
+        }
+        sample::print("random faults", "Tidegate", values);
+    }
+
     pub fn check(&self) -> anyhow::Result<()> {
         ensure!(
             self.footprints.is_none_or(|[before, after]| after.0 <= before.0 + MEMORY_SLACK),
@@ -189,12 +206,16 @@ impl Outcome {
     }
 }
 
+fn mebibytes(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
+}
+
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Emulated servers; faults: {:?}", self.faults)?;
         write!(f, "{} requests served and checked, {} failed", self.served, self.failures.1)?;
         self.footprints.map_or(Ok(()), |[before, after]| {
-            let [from, to] = [before.0, after.0].map(|bytes| bytes as f64 / f64::from(1 << 20));
+            let [from, to] = [before.0, after.0].map(mebibytes);
             write!(f, "\nGateway at rest, before and after: {from:.1} and {to:.1} MiB resident, {} and {} descriptors", before.1, after.1)
         })
     }

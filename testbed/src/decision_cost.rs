@@ -7,9 +7,12 @@ use std::{
 };
 
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use serde_json::json;
 use tidegate_scheduler::{
     Event, Execution, Health, LaneSpec, Outcome, Request, Scheduler, ServerSpec, TenantSpec, Time,
 };
+
+use crate::sample;
 
 const DECISIONS: u32 = 120_000;
 
@@ -21,27 +24,28 @@ struct Size {
     waiting: usize,
 }
 
-pub fn run() {
-    println!("Simulated. A decision is one arrival, one finish and the dispatch that follows.");
-    println!(
-        "{:>8} {:>8} {:>8} {:>10} {:>18}",
-        "servers", "models", "tenants", "waiting", "us per decision"
-    );
+pub fn run(repeats: u16, json: bool) {
     let large = Size { servers: 200, models: 50, tenants: 1, waiting: 0 };
-    let sizes = [0, 1000, 100_000, 1_000_000].map(|waiting| Size { waiting, ..large });
     let shared = Size { tenants: 1000, waiting: 100_000, ..large };
-    for size in sizes.into_iter().chain([
+    let mut sizes = [0, 1000, 100_000, 1_000_000].map(|waiting| Size { waiting, ..large }).to_vec();
+    sizes.extend([
         Size { servers: 20, models: 5, ..shared },
         Size { tenants: 10, ..shared },
         shared,
-    ]) {
-        let mut repeats = [0; 3].map(|_| measure(size).as_secs_f64() * 1e6);
-        repeats.sort_by(f64::total_cmp);
+    ]);
+    if !json {
+        println!("Simulated. A decision is one arrival, one finish and the dispatch that follows.");
+    }
+    // Sizes take turns, so that a drift in the machine's speed falls on all of them.
+    for &size in (0..repeats).flat_map(|_| &sizes) {
         let Size { servers, models, tenants, waiting } = size;
-        println!(
-            "{servers:>8} {models:>8} {tenants:>8} {waiting:>10} {:>10.2} ({:.2} to {:.2})",
-            repeats[1], repeats[0], repeats[2]
-        );
+        let plural = if tenants == 1 { "" } else { "s" };
+        let case = format!("{servers} servers, {models} models, {tenants} tenant{plural}");
+        let (subject, us) = (format!("{waiting} waiting"), measure(size).as_secs_f64() * 1e6);
+        match json {
+            true => sample::print(&case, &subject, json!({ "waiting": waiting, "us": us })),
+            false => println!("{us:6.2} us  {case}, {subject}"),
+        }
     }
 }
 

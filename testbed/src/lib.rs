@@ -6,5 +6,8 @@ pub mod decision_cost;
 pub mod demo;
 pub mod gateway;
 pub mod loadgen;
+pub mod relay;
+mod sample;
+pub mod scale;
 pub mod sim;
 pub mod wan;

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use testbed::{chaos, decision_cost, demo, wan};
+use testbed::{chaos, decision_cost, demo, relay, scale, wan};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -25,9 +25,25 @@ enum Command {
         requests: u64,
         #[arg(long, default_value_t = 1)]
         seed: u64,
+        /// Print the outcome as a line of JSON
+        #[arg(long)]
+        json: bool,
     },
     /// Time the scheduler's decisions as the queue grows
-    DecisionCost,
+    DecisionCost {
+        #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+        repeats: u16,
+        /// Print each repeat as a line of JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Simulate jobs that call every model once an event, on a pool of equal GPUs
+    Scale(scale::Options),
+    /// Copy bytes between loopback ports, as a floor for what a hop costs, until Ctrl-C
+    Relay {
+        #[arg(required = true, value_name = "LISTEN=TARGET")]
+        routes: Vec<relay::Route>,
+    },
     /// Relay a free loopback port to a target over an emulated wide-area path, until Ctrl-C
     Wan {
         target: std::net::SocketAddr,
@@ -49,12 +65,20 @@ fn main() -> anyhow::Result<ExitCode> {
     tokio::runtime::Runtime::new()?.block_on(async {
         match command {
             Command::Demo { serve, seconds } => demo::run(&program, seconds, serve).await?,
-            Command::Chaos { requests, seed } => {
+            Command::Chaos { requests, seed, json } => {
                 let outcome = chaos::run(&program, requests, seed).await?;
-                println!("{outcome}");
+                if json {
+                    outcome.print_sample()
+                } else {
+                    println!("{outcome}")
+                }
                 outcome.check()?;
             }
-            Command::DecisionCost => decision_cost::run(),
+            Command::DecisionCost { repeats, json } => decision_cost::run(repeats, json),
+            Command::Scale(options) => scale::run(&options),
+            Command::Relay { routes } => {
+                tokio::task::spawn_blocking(move || relay::run(&routes)).await??;
+            }
             Command::Wan { target, path } => {
                 let wan = wan::Wan::start(path, target).await?;
                 println!("listening wan={}", wan.address);

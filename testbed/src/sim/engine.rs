@@ -1,17 +1,15 @@
-use std::{
-    collections::{BTreeMap, HashMap},
-    time::Duration,
-};
+use std::collections::{BTreeMap, HashMap};
 
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use tidegate_scheduler::{
-    self as scheduler, Event, Execution, Health, LaneSpec, ModelId, PermitId, Request, RequestId,
-    Scheduler, ServerId, ServerSpec, TenantId, Time, Verdict,
+    self as scheduler, Event, Health, ModelId, PermitId, Request, RequestId, Scheduler, ServerId,
+    TenantId, Time, Verdict,
 };
 
 use super::{
     Arrivals, Change, End, Outcome, Record, Scenario,
     server::{Batch, Triton, Work},
+    setup::add_server,
 };
 
 /// The gateway's own intervals, in seconds.
@@ -82,41 +80,7 @@ impl<'a> Engine<'a> {
         let (mut scheduler, now) = (Scheduler::new(scenario.settings), Time(0));
         let models: Vec<_> = scenario.models.iter().map(|_| scheduler.add_model()).collect();
         let servers = scenario.servers.iter().map(|server| {
-            let id = scheduler.add_server(ServerSpec {
-                pool: server.pool,
-                gpus: server.gpus,
-                fixed_window: server.fixed_window,
-            });
-            for (model, &model_id) in scenario.models.iter().zip(&models) {
-                let batched = |ms: f64| Execution::Batched {
-                    rows: model.max_batch,
-                    delay: Duration::from_secs_f64(ms / 1e3),
-                };
-                let (execution, instances) = if server.has_config {
-                    (model.delay_ms.map_or(Execution::Serial, batched), server.gpus)
-                } else {
-                    (Execution::Opaque, 1)
-                };
-                scheduler.set_lane(
-                    now,
-                    id,
-                    model_id,
-                    Some(LaneSpec {
-                        max_batch: model.max_batch,
-                        instances,
-                        execution,
-                        queue_limit: None,
-                        most_rows: None,
-                        sequences: None,
-                    }),
-                );
-            }
-            scheduler.handle_round_trip(
-                now,
-                id,
-                Duration::from_secs_f64(server.round_trip_ms / 1e3),
-            );
-            scheduler.handle_health(now, id, Health::Up);
+            let id = add_server(&mut scheduler, server, scenario.models.iter().zip(&models));
             (id, Triton::new(*server, models.len()))
         });
         let servers: Vec<_> = servers.collect();
@@ -294,11 +258,8 @@ impl<'a> Engine<'a> {
                         .open
                         .get(&dispatch.request)
                         .expect("a request was dispatched after its end");
-                    let server = self
-                        .servers
-                        .iter()
-                        .position(|(id, _)| *id == dispatch.server)
-                        .expect("a known server");
+                    let found = self.servers.binary_search_by_key(&dispatch.server, |(id, _)| *id);
+                    let server = found.expect("ids are in the order of their servers");
                     self.attempts.insert(dispatch.permit, (dispatch.request, server, record.rows));
                     self.in_flight[server] += u64::from(record.rows);
                     self.outcome.most_in_flight[server] =

@@ -3,6 +3,7 @@
 
 mod engine;
 mod server;
+mod setup;
 
 use std::ops::RangeInclusive;
 
@@ -152,6 +153,14 @@ impl Clients {
     }
 }
 
+/// NaN if there are no records.
+pub fn latency_ms<'a>(records: impl Iterator<Item = &'a Record>, percentile: f64) -> f64 {
+    let mut latencies: Vec<_> = records.map(|record| record.ended - record.arrived).collect();
+    latencies.sort_by(f64::total_cmp);
+    let rank = (latencies.len().saturating_sub(1) as f64 * percentile / 100.0).round();
+    latencies.get(rank as usize).map_or(f64::NAN, |seconds| 1e3 * seconds)
+}
+
 impl Outcome {
     pub fn served(&self, during: std::ops::Range<f64>) -> impl Iterator<Item = &Record> {
         self.records.iter().filter(move |record| {
@@ -171,10 +180,7 @@ impl Outcome {
     }
 
     pub fn latency_ms(&self, percentile: f64, from: f64) -> f64 {
-        let mut latencies: Vec<_> =
-            self.served(from..f64::MAX).map(|record| record.ended - record.arrived).collect();
-        latencies.sort_by(f64::total_cmp);
-        1e3 * latencies[((latencies.len() - 1) as f64 * percentile / 100.0).round() as usize]
+        latency_ms(self.served(from..f64::MAX), percentile)
     }
 
     /// The share of rows that one server served.
