@@ -40,7 +40,8 @@ class Hop:
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("cost, added-latency, far-client and connections").add_argument
-    add("--workers", type=positive(int), default=2, metavar="N", help="of each proxy; default: 2")
+    # The peers are cheapest with one, HAProxy by far, and the relay has one.
+    add("--workers", type=positive(int), default=1, metavar="N", help="of each proxy; default: 1")
     add(
         "--subject",
         action="append",

@@ -29,12 +29,13 @@ class Peer(Process):
     name: ClassVar[str]
     template: ClassVar[str]
     version_flag: ClassVar[str]
+    environment: ClassVar[Mapping[str, str]] = {}
     address: Address
 
     def __init__(
         self, folder: Path, flags: Sequence[str], values: Mapping[str, object], tls: KeyPair | None
     ) -> None:
-        super().__init__(folder, [self.program(), *flags])
+        super().__init__(folder, [self.program(), *flags], self.environment)
         if tls:
             (folder / "host.pem").write_bytes(tls.certificate.read_bytes() + tls.key.read_bytes())
         template = Template((TEMPLATES / self.template).read_text())
@@ -64,6 +65,10 @@ class Peer(Process):
 
 class Nginx(Peer):
     name, template, version_flag = "nginx", "nginx.conf", "-v"
+    environment: ClassVar[Mapping[str, str]] = {
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    }
 
     def __init__(
         self,
@@ -129,7 +134,7 @@ class HAProxy(Peer):
             "grpc_servers": servers([backend.grpc for backend in backends]),
             "http_servers": servers([backend.http for backend in backends]),
         }
-        super().__init__(folder, ["-db", "-f", self.template], values, tls)
+        super().__init__(folder, ["-db", "-dMglobal,no-tag", "-f", self.template], values, tls)
 
 
 class Envoy(Peer):

@@ -4,12 +4,12 @@ import argparse
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 from bench import hops, traffic
 from bench.drivers import H2load, Work
-from bench.hops import CALLER, DIRECT, MODEL, PEERS, PROXIES, RELAY, Hop
+from bench.hops import CALLER, MODEL, PEERS, PROXIES, RELAY, Hop
 from bench.peers import Envoy
 from bench.result import GATEWAY, Figure, Plot, Target
 from bench.run import Benchmark, Run
@@ -32,6 +32,7 @@ OF_ENVOY = {"1kB": Target("at most", 0.6)}
 OF_RELAY = {"1kB": Target("at most", 1.5), "3MB": Target("at most", 1.1)}
 
 Variant = Literal["", "tls", "deflate", "saturated"]
+Turn = tuple[Outcome, dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Sender:
         return outcome
 
 
-def cpu_per_request(hop: Hop, send: Callable[[], Outcome]) -> tuple[Outcome, dict[str, float]]:
+def cpu_per_request(hop: Hop, send: Callable[[], Outcome]) -> Turn:
     if hop.process is None:
         return send(), {}
     meter = CpuMeter(hop.process.pid)
@@ -128,18 +129,20 @@ def cpu_per_request(hop: Hop, send: Callable[[], Outcome]) -> tuple[Outcome, dic
     return outcome, {"cpu_us": meter.microseconds() / outcome.report["requests"]}
 
 
-def inflation_us(run: Run, case: Case, emulator: Emulator, seconds: float) -> list[float]:
+def through(sender: Sender, hop: Hop, server: Address, seconds: float) -> Turn:
+    outcome, values = cpu_per_request(hop, lambda: sender.send(hop.address, server, seconds))
+    values["rate"] = outcome.report["requests_per_second"]
+    values["replies"], values["served"] = outcome.report["requests"], outcome.served
+    return outcome, values
+
+
+def one_inflation(sender: Sender, emulator: Emulator, seconds: float) -> Turn:
     """Over gRPC the emulator inflates with zlib-rs too, but through none of the gateway's code."""
-    sender, server = Sender(run, replace(case, protocol="grpc")), emulator.address
-
-    def cost(deflate: bool) -> float:
-        _, values = cpu_per_request(
-            Hop(server, emulator), lambda: sender.replay(server, server, seconds, deflate)
-        )
-        return values["cpu_us"]
-
-    cost(deflate=True)  # A warm-up, which also finds the rate.
-    return [cost(deflate=True) - cost(deflate=False) for _ in range(run.repeats)]
+    hop = Hop(emulator.address, emulator)
+    replay = partial(sender.replay, hop.address, hop.address, seconds / 2)
+    outcome, deflated = cpu_per_request(hop, partial(replay, deflate=True))
+    _, plain = cpu_per_request(hop, partial(replay, deflate=False))
+    return outcome, {"cpu_us": deflated["cpu_us"] - plain["cpu_us"]}
 
 
 def measure_case(run: Run, name: str, case: Case, server: Address, seconds: float) -> None:
@@ -147,20 +150,18 @@ def measure_case(run: Run, name: str, case: Case, server: Address, seconds: floa
     if case.variant == "tls":
         authority = Authority(run.lab.path("pki"), "/CN=Benchmark CA")
         caller, pair = replace(CALLER, ca=authority.certificate), authority.issue("/CN=proxy")
-    # The relay cannot end TLS, and has no target for compressed requests.
-    names = {"tls": PROXIES, "deflate": (*PROXIES, DIRECT)}.get(case.variant, hops.ALL)
+    # The relay cannot end TLS, and no target compares with it for compressed requests.
+    names = PROXIES if case.variant in ("tls", "deflate") else hops.ALL
     sender = Sender(run, case, caller)
-
-    def turn(hop: Hop, seconds: float) -> tuple[Outcome, dict[str, float]]:
-        return cpu_per_request(hop, lambda: sender.send(hop.address, server, seconds))
-
-    with hops.start(run, server, names, pair) as subjects:
-        for hop in subjects.values():
-            turn(hop, WARMUP_SECONDS)
-        for _, subject, hop in run.rounds(subjects):
-            outcome, values = turn(hop, seconds)
-            values["rate"] = outcome.report["requests_per_second"]
-            values["replies"], values["served"] = outcome.report["requests"], outcome.served
+    with hops.start(run, server, names, pair) as started:
+        turns = {each: partial(through, sender, hop, server) for each, hop in started.items()}
+        if case.variant == "deflate":
+            over_grpc = Sender(run, replace(case, protocol="grpc"))
+            turns[INFLATION] = partial(one_inflation, over_grpc, hops.emulator(run))
+        for turn in turns.values():
+            turn(WARMUP_SECONDS)
+        for _, subject, turn in run.rounds(turns):
+            outcome, values = turn(seconds)
             hops.record(run, name, subject, outcome, **values)
 
 
@@ -174,7 +175,7 @@ def judge(run: Run, name: str, case: Case) -> None:
         title, allowed = f"the best peer, {best}", costs(best)
         if case.variant == "deflate":
             title = f"({title} + {INFLATION})"
-            allowed = [cost + statistics.median(costs(INFLATION)) for cost in allowed]
+            allowed = [sum(pair) for pair in zip(allowed, costs(INFLATION), strict=True)]
         ratios = [own / other for own, other in zip(costs(GATEWAY), allowed, strict=True)]
         run.result.figures.append(Figure(name, f"CPU: {GATEWAY} / {title}", ratios, OF_BEST_PEER))
     if case.variant != "deflate":
@@ -213,8 +214,8 @@ def measure(run: Run) -> None:
     result.plots = PLOTS
 
     @cache
-    def emulator() -> Emulator:
-        return hops.emulator(run)
+    def emulator() -> Address:
+        return hops.emulator(run).address
 
     @cache
     def triton() -> Address:
@@ -231,10 +232,7 @@ def measure(run: Run) -> None:
             run.note(f"The cases without a prefix use {options.protocol}.")
         if case.variant == "saturated" or (name in SIZES and options.server == "emulator"):
             emulated.append(name)
-        measure_case(run, name, case, emulator().address if name in emulated else triton(), seconds)
-        if case.variant == "deflate":
-            for cpu_us in inflation_us(run, case, emulator(), seconds / 2):
-                result.record(name, INFLATION, None, cpu_us=cpu_us)
+        measure_case(run, name, case, emulator() if name in emulated else triton(), seconds)
         judge(run, name, case)
     if emulated:
         instant = f"emulated and answering at once in {', '.join(emulated)}"

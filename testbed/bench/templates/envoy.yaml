@@ -1,3 +1,5 @@
+# Follows Envoy's FAQ on benchmarking. Other buffer limits and HTTP/2 codecs measured no better.
+
 # Statistics cost CPU on every request, and nothing here reads them.
 stats_config:
   stats_matcher: {reject_all: true}
@@ -13,6 +15,7 @@ static_resources:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: grpc
                 codec_type: HTTP2
+                stream_idle_timeout: 0s
                 generate_request_id: false
                 http2_protocol_options: &http2
                   max_concurrent_streams: 2048
@@ -45,6 +48,7 @@ static_resources:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: http
                 codec_type: HTTP1
+                stream_idle_timeout: 0s
                 generate_request_id: false
                 route_config:
                   virtual_hosts:
