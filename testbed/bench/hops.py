@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from bench.options import positive
@@ -16,6 +17,7 @@ from harness.address import Address
 from harness.credentials import Credentials, KeyPair
 from harness.emulator import Emulator
 from harness.gateway import ANY_PORTS, Gateway, one_pool
+from harness.generators import Protocol
 from harness.process import Process
 
 RELAY, DIRECT = "TCP relay", "direct"
@@ -81,7 +83,11 @@ def gateway(run: Run, config: Mapping[str, Any], workers: int | None = None) -> 
 
 @contextmanager
 def start(
-    run: Run, server: Address, names: Sequence[str] = ALL, tls: KeyPair | None = None
+    run: Run,
+    server: Address,
+    protocol: Protocol,
+    names: Sequence[str] = ALL,
+    tls: KeyPair | None = None,
 ) -> Iterator[dict[str, Hop]]:
     """New processes, for those of `names` that the command line leaves in."""
     with ExitStack() as stack:
@@ -97,7 +103,8 @@ def start(
             if name == RELAY:
                 relay = stack.enter_context(TcpRelay(run.lab.path("relay"), server))
                 return Hop(relay.address, relay)
-            peer = PEERS[name](run.lab.path("peer"), [server], run.options.workers, tls=tls)
+            kind = partial(HAProxy, protocol=protocol) if name == HAProxy.name else PEERS[name]
+            peer = kind(run.lab.path("peer"), [server], run.options.workers, tls=tls)
             if name not in run.result.versions:
                 run.result.versions[name] = peer.version()
             return Hop(peer.address, stack.enter_context(peer))

@@ -18,6 +18,7 @@ from typing import ClassVar
 from harness.address import Address, free_address, split
 from harness.components import MissingComponentError, binary
 from harness.credentials import KeyPair
+from harness.generators import Protocol
 from harness.process import Process
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -108,6 +109,8 @@ class Tuning:
 
 
 class HAProxy(Peer):
+    """It serves both protocols, but has one buffer size, which is the best for `protocol`."""
+
     name, template, version_flag = "HAProxy", "haproxy.cfg", "-v"
 
     def __init__(
@@ -117,6 +120,7 @@ class HAProxy(Peer):
         workers: int = 1,
         tuning: Tuning | None = None,
         tls: KeyPair | None = None,
+        protocol: Protocol = "grpc",
     ) -> None:
         def servers(addresses: Sequence[str]) -> str:
             return "\n    ".join(
@@ -127,6 +131,7 @@ class HAProxy(Peer):
         self.address = free_address()
         values = {
             "workers": workers,
+            "splices": int(protocol == "http" and not tls),
             "balance": (tuning or Tuning).balance,
             "queue_timeout_ms": (tuning or Tuning).queue_timeout_ms,
             "grpc": self.address.grpc,

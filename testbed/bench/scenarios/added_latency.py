@@ -43,7 +43,7 @@ def measure(run: Run) -> None:
     for case in run.cases:
         load = Load(MODEL, shape=f"INPUT:{SIZE // 4}", protocol=CASES[case], credentials=CALLER)
         load = replace(load, rate=RATE, warmup=0.05, seconds=seconds)
-        with hops.start(run, server) as subjects:
+        with hops.start(run, server, load.protocol) as subjects:
             for hop in subjects.values():
                 traffic.send(hop.address, replace(load, seconds=0.2), [server])
             for repeat, name, hop in run.rounds(subjects):
@@ -66,5 +66,5 @@ def subtract_direct(run: Run, case: str, key: str) -> None:
 
 
 BENCHMARK = Benchmark(
-    "added-latency", "the latency that a hop adds at low load", measure, list(CASES), repeats=7
+    "added-latency", "the latency that a hop adds at low load", measure, list(CASES), repeats=6
 )

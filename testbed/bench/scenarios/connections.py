@@ -1,5 +1,6 @@
 """What many connections, many servers and large compressed bodies cost a small request."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -20,6 +21,7 @@ from harness.waiting import wait_until
 
 SIZE, RATE = 1_000, 4_000
 FEW_CONNECTIONS, FEW_SERVERS = 100, 3
+IDLE_SECONDS = 1
 LARGE, SMALL_RATE = 30_000_000, 500
 ALONE, BESIDE_PLAIN, BESIDE_DEFLATED = "alone", "beside uncompressed", "beside deflated"
 BULK = Credentials(token="token-of-the-bulk-tenant")
@@ -41,9 +43,9 @@ def crowd(target: Address, protocol: Protocol) -> Crowd:
 
 def idle(run: Run, case: str, protocol: Protocol) -> None:
     server, count = hops.emulator(run).address, many_connections(run)
-    subjects = dict.fromkeys(hops.chosen(run, PROXIES))
-    for _, name, _ in run.rounds(subjects):
-        with hops.start(run, server, [name]) as started:
+    subjects = hops.chosen(run, PROXIES)
+    for name in subjects:
+        with hops.start(run, server, protocol, [name]) as started:
             hop = started[name]
             assert hop.process is not None
             with crowd(hop.address, protocol) as clients:
@@ -51,6 +53,7 @@ def idle(run: Run, case: str, protocol: Protocol) -> None:
                 clients.grow(FEW_CONNECTIONS)
                 ledger, before = Ledger([server], MODEL), usage.resident_bytes(hop.process.pid)
                 outcome = ledger.confirm(clients.grow(count))
+                time.sleep(IDLE_SECONDS)
                 grown = usage.resident_bytes(hop.process.pid) - before
                 clients.check_open()
         hops.record(run, case, name, outcome, idle_kb=grown / count / 1e3)
@@ -121,6 +124,8 @@ def inflation(run: Run, case: str, protocol: Protocol) -> None:
             outcome = traffic.send(gateway.address, load, [small])
             values = {key: outcome.latency_ms(key) for key in ("p50", "p99")}
             if bulk:
+                if bulk.done():
+                    run.note(f"{case}: in a repeat, the large requests ended before the small.")
                 beside = bulk.result().outcome
                 if beside.failed:
                     raise RuntimeError(f"{beside.failed} large requests failed")
@@ -158,8 +163,8 @@ def measure(run: Run) -> None:
 
         `idle`: a new proxy with {run.options.workers} worker(s) gets {FEW_CONNECTIONS} connections,
         and then {many_connections(run):,} more. Each sends one request of 1 kB and stays open. The
-        figure is the growth of resident memory for each, without the kernel's sockets. The peers
-        have the large buffers that make them cheapest in `cost`.
+        figure is the growth of resident memory for each after {IDLE_SECONDS} s of rest, without the
+        kernel's sockets. It hardly varies, and is measured once.
 
         `busy` and `servers`: the gateway gets {RATE:,} requests of 1 kB a second, in even bursts of
         {BURST}, on all connections in rotation. `busy` has {FEW_SERVERS} servers, and `servers` has

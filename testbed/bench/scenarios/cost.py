@@ -153,7 +153,7 @@ def measure_case(run: Run, name: str, case: Case, server: Address, seconds: floa
     # The relay cannot end TLS, and no target compares with it for compressed requests.
     names = PROXIES if case.variant in ("tls", "deflate") else hops.ALL
     sender = Sender(run, case, caller)
-    with hops.start(run, server, names, pair) as started:
+    with hops.start(run, server, case.protocol, names, pair) as started:
         turns = {each: partial(through, sender, hop, server) for each, hop in started.items()}
         if case.variant == "deflate":
             over_grpc = Sender(run, replace(case, protocol="grpc"))

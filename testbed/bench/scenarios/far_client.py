@@ -36,7 +36,7 @@ def measure(run: Run) -> None:
     server = hops.emulator(run).address
     load = Load(MODEL, shape=f"INPUT:{SIZE // 4}", warmup=WARMUP, seconds=seconds)
     load = replace(load, connections=1, credentials=CALLER)
-    with hops.start(run, server, (*PROXIES, RELAY)) as subjects, ExitStack() as paths:
+    with hops.start(run, server, "grpc", (*PROXIES, RELAY)) as subjects, ExitStack() as paths:
         far = {}
         for name, hop in subjects.items():
             path = Wan(run.lab.path("wan"), hop.address.grpc, ROUND_TRIP_MS, mbits=MBITS)
