@@ -1,29 +1,39 @@
 """One module for each benchmark."""
 
 from bench.scenarios import (
+    added_latency,
     bystander,
     caps,
     chaos,
     cold_start,
+    connections,
     cost,
     decision_cost,
+    far_client,
+    fit,
     generator_scale,
     generators,
+    knee,
     light_latency,
     memory,
+    migration,
     mixed_pool,
     overload,
     replicas,
     rescue,
     saturation,
     shares,
+    sharing,
+    sites,
 )
 
-_MODULES = (cost, mixed_pool, saturation, cold_start, overload, rescue, memory, bystander)
+_HOP = (cost, added_latency, far_client, connections)
+_MODULES = (mixed_pool, saturation, cold_start, overload, rescue, memory, bystander)
 _TENANTS = (shares, light_latency, caps, replicas)
 _LOADGEN = (generators, generator_scale)
 _TESTBED = (chaos, decision_cost)
+_QUESTIONS = (sites, knee, fit, sharing, migration)
 BENCHMARKS = {
     module.BENCHMARK.name: module.BENCHMARK
-    for module in (*_MODULES, *_TENANTS, *_LOADGEN, *_TESTBED)
+    for module in (*_HOP, *_MODULES, *_TENANTS, *_LOADGEN, *_TESTBED, *_QUESTIONS)
 }
