@@ -148,9 +148,11 @@ CASES: dict[str, Callable[[Run, str], None]] = {
     # Last, since its servers stay to the end of the run.
     "servers": more_servers,
 }
+BUSY = [name for name in CASES if name.startswith("busy")]
 PLOTS = [
     Plot("How much memory does an idle connection take?", "idle_kb"),
-    Plot("Does a request cost more among many connections or servers?", "cpu_us"),
+    Plot("Does a request cost more among many connections?", "cpu_us", cases=BUSY),
+    Plot("Or with many servers?", "cpu_us", cases=["servers"]),
     Plot("Does inflating large bodies delay small requests?", "p99"),
 ]
 
@@ -174,7 +176,8 @@ def measure(run: Run) -> None:
         `inflating`: the gateway has one worker, so that requests cannot avoid each other. Requests
         of 1 kB arrive at random, {SMALL_RATE} a second. Another tenant sends one request of
         {LARGE // 10**6} MB after the other to a server of its own. If inflating one stalled the
-        others, their p99 would be near the time of a large request."""
+        others, their p99 would be near the time of a large request. The target of a tenth also
+        leaves room for the wait for a core, which the sender and the servers share."""
     result.columns = {
         "idle_kb": "kB per connection",
         "cpu_us": "CPU per request, µs",
