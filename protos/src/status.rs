@@ -1,6 +1,8 @@
 use http::{HeaderMap, HeaderValue, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
 
+use crate::grpc;
+
 /// A gRPC status code. Unknown numbers pass through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Code(pub u8);
@@ -93,19 +95,19 @@ impl Status {
     }
 
     pub fn from_trailers(trailers: &HeaderMap) -> Option<Status> {
-        let code = trailers.get("grpc-status")?.to_str().ok()?.parse().map_or(Code::UNKNOWN, Code);
-        let message = trailers.get("grpc-message").map_or(&[][..], HeaderValue::as_bytes);
+        let code = trailers.get(grpc::STATUS)?.to_str().ok()?.parse().map_or(Code::UNKNOWN, Code);
+        let message = trailers.get(grpc::MESSAGE).map_or(&[][..], HeaderValue::as_bytes);
         Some(Status::new(code, percent_decode(message).decode_utf8_lossy()))
     }
 
     pub fn to_trailers(&self) -> HeaderMap {
         let mut trailers = HeaderMap::new();
-        trailers.insert("grpc-status", u16::from(self.code.0).into());
+        trailers.insert(grpc::STATUS, u16::from(self.code.0).into());
         let message = &self.message[..self.message.floor_char_boundary(MAX_TRAILER_MESSAGE)];
         if let Ok(value) = HeaderValue::try_from(utf8_percent_encode(message, ESCAPED).to_string())
             && !value.is_empty()
         {
-            trailers.insert("grpc-message", value);
+            trailers.insert(grpc::MESSAGE, value);
         }
         trailers
     }

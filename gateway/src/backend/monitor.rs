@@ -117,7 +117,11 @@ async fn follow_health(gateway: &Gateway, backend: &Backend) {
         }
         backend.http.prune(channel.is_none());
         gateway.fleet.follow_hold(gateway, backend);
-        pause(&backend.monitor.probe_now, checks.interval).await;
+        // A request that meets trouble on an idle server asks for a probe itself.
+        let is_idle = backend.monitor.is_up()
+            && gateway.dispatcher.with(|scheduler, _| scheduler.in_flight(backend.id)) == 0;
+        let stretched = gateway.catalog.load().stretch(checks.interval);
+        pause(&backend.monitor.probe_now, if is_idle { stretched } else { checks.interval }).await;
     }
 }
 
@@ -258,7 +262,8 @@ async fn follow_models(gateway: &Gateway, backend: &Backend) {
         } else {
             (began.elapsed() * INVENTORY_REST).min(INVENTORY_TIMEOUT)
         };
-        pause(&monitor.list_now, gateway.config.load().health.interval.max(rest)).await;
+        let interval = gateway.catalog.load().stretch(gateway.config.load().health.interval);
+        pause(&monitor.list_now, interval.max(rest)).await;
     }
 }
 

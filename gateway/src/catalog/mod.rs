@@ -7,7 +7,7 @@ mod standby;
 mod version;
 mod view;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub use fleet::Fleet;
 pub use standby::Remembered;
@@ -72,6 +72,13 @@ pub struct Holder {
 }
 
 impl Catalog {
+    /// The pause between polls of one server. In a large fleet they would rival the requests.
+    pub fn stretch(&self, pause: Duration) -> Duration {
+        const SERVERS_PER_PAUSE: usize = 32;
+        const MOST_PAUSES: usize = 5;
+        pause * self.backends.len().div_ceil(SERVERS_PER_PAUSE).clamp(1, MOST_PAUSES) as u32
+    }
+
     pub fn find(&self, (name, version): &ModelKey) -> Option<&Arc<ModelVersion>> {
         self.models.get(name)?.ready.iter().find(|found| found.version == *version)
     }

@@ -104,7 +104,8 @@ pub async fn merged(
 pub async fn follow(gateway: &Gateway, backend: &Backend) {
     let mut sent: HashMap<String, u64> = HashMap::new();
     loop {
-        tokio::time::sleep(POLL).await;
+        let pause = gateway.catalog.load().stretch(POLL);
+        tokio::time::sleep(pause).await;
         let (catalog, inventory) = (gateway.catalog.load_full(), backend.monitor.inventory());
         let mut now_sent = HashMap::new();
         for (name, _) in inventory.ready.keys() {

@@ -6,11 +6,12 @@ use std::{
 use parking_lot::Mutex;
 use slotmap::SecondaryMap;
 use tidegate_scheduler::{
-    Dispatch, Event, ModelId, Outcome, PermitId, Refusal, Request, RequestId, Scheduler, ServerId,
-    Settings, Time, Wait,
+    Dispatch, Event, ModelId, Outcome, PermitId, Request, RequestId, Scheduler, ServerId, Settings,
+    Time, Verdict,
 };
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::Notify;
 
+use super::mailbox::{Mailbox, Notice};
 use crate::catalog::{Holder, ModelVersion};
 
 /// The clock wakes at least this often, so that arrivals need not wake it for the next sweep.
@@ -25,16 +26,9 @@ pub struct Dispatcher {
 
 struct State {
     scheduler: Scheduler,
-    /// A request gets a few notices per try, which bounds each channel.
-    mailboxes: SecondaryMap<RequestId, (ModelId, mpsc::UnboundedSender<Notice>)>,
+    mailboxes: SecondaryMap<RequestId, (ModelId, Arc<Mailbox>)>,
     holders: SecondaryMap<ModelId, SecondaryMap<ServerId, Arc<Holder>>>,
     clock_wakes_at: Time,
-}
-
-pub enum Notice {
-    Dispatch(Dispatch, Arc<Holder>),
-    Abort(PermitId),
-    Refuse(Refusal, Option<Wait>),
 }
 
 impl Dispatcher {
@@ -67,15 +61,32 @@ impl Dispatcher {
         result
     }
 
-    pub(super) fn submit(&self, request: Request) -> (RequestId, mpsc::UnboundedReceiver<Notice>) {
-        let (sender, receiver) = mpsc::unbounded_channel();
+    pub(super) fn submit(&self, request: Request) -> (RequestId, Arc<Mailbox>) {
+        let mailbox = Arc::new(Mailbox::default());
         let id = self.update(|state, now| {
             let model = request.model;
             let id = state.scheduler.handle_request(now, request);
-            state.mailboxes.insert(id, (model, sender));
+            state.mailboxes.insert(id, (model, mailbox.clone()));
             id
         });
-        (id, receiver)
+        (id, mailbox)
+    }
+
+    /// Returns the verdict and the GPU-seconds. If this is the last attempt of a request, and its
+    /// reply is delivered, that request needs no [`withdraw`](Self::withdraw).
+    pub(super) fn finish(
+        &self,
+        permit: PermitId,
+        outcome: Outcome,
+        last_of: Option<RequestId>,
+    ) -> (Verdict, f64) {
+        self.update(|state, now| {
+            let finished = state.scheduler.handle_finish_with_cost(now, permit, outcome);
+            if let (Some(request), (Verdict::Deliver, _)) = (last_of, finished) {
+                state.mailboxes.remove(request);
+            }
+            finished
+        })
     }
 
     /// Ends the request if it has not ended. With `close`, no further notice is wanted.
@@ -136,7 +147,8 @@ impl State {
                 Event::Abort { permit, .. } => Notice::Abort(permit),
                 Event::Refuse { why, waited_for, .. } => Notice::Refuse(why, waited_for),
             };
-            mailbox.send(notice).ok()
+            mailbox.put(notice);
+            Some(())
         });
         if let (None, Event::Dispatch(dispatch)) = (delivered, event) {
             self.scheduler.handle_finish(now, dispatch.permit, Outcome::Dropped);

@@ -2,17 +2,17 @@ use std::{
     future::poll_fn,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
     time::{Duration, Instant},
 };
 
+use smallvec::SmallVec;
 use tidegate_protos::Status;
 use tidegate_scheduler::{Dispatch, Outcome, PermitId, Refusal, Request, RequestId, Verdict};
-use tokio::sync::mpsc;
 
 use super::{
     Exchange, Leg, Report,
-    dispatcher::Notice,
+    mailbox::{Mailbox, Notice},
     outcome::{self, Attempted},
 };
 use crate::{
@@ -34,6 +34,8 @@ pub struct Flight<E: Exchange> {
     running: Option<Running<E::Reply>>,
     /// The attempt whose reply is streaming.
     answering: Option<Permit>,
+    /// The dispatcher has forgotten the request.
+    is_closed: bool,
 }
 
 /// Whose GPU time a request's attempts are.
@@ -44,8 +46,8 @@ struct Bill {
 }
 
 struct Running<R> {
-    notices: mpsc::UnboundedReceiver<Notice>,
-    attempts: Vec<Attempt<R>>,
+    notices: Arc<Mailbox>,
+    attempts: SmallVec<[Attempt<R>; 1]>,
 }
 
 struct Attempt<R> {
@@ -79,11 +81,13 @@ enum Progress<R> {
 
 impl Permit {
     fn finish(&mut self, outcome: Outcome) -> Verdict {
+        self.finish_as(outcome, None)
+    }
+
+    fn finish_as(&mut self, outcome: Outcome, last_of: Option<RequestId>) -> Verdict {
         self.finished = true;
         let Bill { gateway, tenant, model } = &*self.bill;
-        let (verdict, gpu_seconds) = gateway
-            .dispatcher
-            .with(|scheduler, now| scheduler.handle_finish_with_cost(now, self.id, outcome));
+        let (verdict, gpu_seconds) = gateway.dispatcher.finish(self.id, outcome, last_of);
         gateway.usage.add(
             tenant,
             Some(model),
@@ -110,7 +114,7 @@ impl<R> Running<R> {
                 return Poll::Ready(Progress::Finished(self.attempts.swap_remove(index), result));
             }
         }
-        let Poll::Ready(Some(notice)) = self.notices.poll_recv(cx) else { return Poll::Pending };
+        let notice = ready!(self.notices.poll(cx));
         if let Notice::Abort(permit) = notice {
             self.attempts.retain(|attempt| attempt.permit.id != permit);
         }
@@ -123,7 +127,7 @@ impl<R> Running<R> {
 
     /// Gives back capacity that was granted and never used.
     fn clear_notices(&mut self, bill: &Arc<Bill>) {
-        while let Ok(notice) = self.notices.try_recv() {
+        for notice in self.notices.take_all() {
             match notice {
                 Notice::Dispatch(dispatch, holder) => drop(permit(bill, dispatch, holder)),
                 Notice::Abort(permit) => {
@@ -147,9 +151,9 @@ impl<E: Exchange> Flight<E> {
         exchange: Arc<E>,
     ) -> Self {
         let (id, notices) = gateway.dispatcher.submit(request);
-        let running = Some(Running { notices, attempts: Vec::new() });
+        let running = Some(Running { notices, attempts: SmallVec::new() });
         let bill = Arc::new(Bill { gateway: gateway.clone(), tenant: tenant.clone(), model });
-        Flight { bill, exchange, id, running, answering: None }
+        Flight { bill, exchange, id, running, answering: None, is_closed: false }
     }
 
     fn running(&mut self) -> &mut Running<E::Reply> {
@@ -191,8 +195,10 @@ impl<E: Exchange> Flight<E> {
                         self.answering = Some(attempt.permit);
                         return reply.map_or_else(Landing::Failed, Landing::Streaming);
                     };
-                    match attempt.permit.finish(outcome) {
+                    let is_last = self.running().attempts.is_empty();
+                    match attempt.permit.finish_as(outcome, is_last.then_some(self.id)) {
                         Verdict::Deliver => {
+                            self.is_closed = is_last;
                             return reply.map_or_else(Landing::Failed, Landing::Answered);
                         }
                         Verdict::Retry => self.bill.gateway.metrics.count_retry(outcome),
@@ -254,6 +260,9 @@ impl<E: Exchange> Flight<E> {
 impl<E: Exchange> Drop for Flight<E> {
     fn drop(&mut self) {
         let Some(mut running) = self.running.take() else { return };
+        if self.is_closed {
+            return running.clear_notices(&self.bill);
+        }
         let (dispatcher, id) = (self.bill.gateway.dispatcher.clone(), self.id);
         let runtime = tokio::runtime::Handle::try_current()
             .ok()

@@ -3,12 +3,13 @@
 
 mod dispatcher;
 mod flight;
+mod mailbox;
 mod outcome;
 mod report;
 mod trace;
 
 use std::{
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    hash::BuildHasher,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -220,7 +221,7 @@ fn describe(client: &Client, model: &ModelVersion, report: &Report) -> Request {
         rows,
         size: if model.has_variable_shapes { head.elements as f64 } else { rows.into() },
         tenant: client.tenant.id,
-        caller: BuildHasherDefault::<DefaultHasher>::new().hash_one(client.address.ip()),
+        caller: foldhash::quality::FixedState::default().hash_one(client.address.ip()),
         priority: priority.or(model.description().default_priority()).unwrap_or(u64::MAX),
         start_by: report.queue_timeout().map(|timeout| dispatcher.time(report.arrived) + timeout),
         finish_by: report.job.timeout.map(|timeout| dispatcher.time(report.job.began) + timeout),

@@ -29,11 +29,11 @@ fn patience(leg: &Leg) -> Option<Duration> {
     leg.timeout.map(|timeout| timeout - (timeout / 10).min(Duration::from_millis(25)))
 }
 
-async fn until_deadline<T>(
+async fn send_until_deadline<E: Exchange>(
+    exchange: &E,
     leg: &Leg,
     sent: Instant,
-    call: impl Future<Output = Result<T, CallError>>,
-) -> Result<T, CallError> {
+) -> Result<(E::Reply, Ending), CallError> {
     let expired = async {
         match patience(leg).and_then(|patience| sent.checked_add(patience)) {
             Some(at) => Box::pin(tokio::time::sleep_until(at.into())).await,
@@ -42,7 +42,7 @@ async fn until_deadline<T>(
     };
     tokio::select! {
         biased;
-        result = call => result,
+        result = exchange.send(leg) => result,
         () = expired => Err(CallError::Broken("its deadline has passed".into())),
     }
 }
@@ -60,11 +60,11 @@ pub async fn attempt<E: Exchange>(
         |outcome, status| Attempted { reply: Err(status), outcome: Some(outcome), error: None };
     let mut result = match on_trial && is_down().await {
         true => Err(CallError::Unsent("it is down".into())),
-        false => until_deadline(&leg, sent, exchange.send(&leg)).await,
+        false => send_until_deadline(exchange, &leg, sent).await,
     };
     // After GOAWAY a new connection will do, and a sequence has no other server to go to.
     if leg.model.may_keep_state && matches!(result, Err(CallError::Unsent(_))) && !is_down().await {
-        result = Box::pin(until_deadline(&leg, sent, exchange.send(&leg))).await;
+        result = Box::pin(send_until_deadline(exchange, &leg, sent)).await;
     }
     let is_late = || patience(&leg).is_some_and(|patience| sent.elapsed() >= patience);
     let error = match result {

@@ -1,11 +1,12 @@
 //! The story of one request, told to metrics, the trace and the client.
 
 use std::{
+    fmt::Write,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use tidegate_protos::{Code, Status};
 use tidegate_scheduler::{Dispatch, Outcome, Refusal, Wait};
 
@@ -18,6 +19,7 @@ use crate::{
     tenants::{self, Tenant, Usage},
 };
 
+const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
 const NEAR_DEADLINE: f32 = 0.8;
 
 #[derive(Clone, Copy, Debug)]
@@ -179,7 +181,9 @@ impl Report {
         // Whole numbers print several times faster than fractions.
         let [queue, backend] =
             <[f64; 2]>::from(self.split(Instant::now())).map(|seconds| (seconds * 1e6) as u64);
-        let text = format!(
+        let mut text = String::with_capacity(64 + holder.pool.name.len());
+        let _ = write!(
+            text,
             "queue;dur={}.{:03}, backend;dur={}.{:03}, pool;desc=\"{}\"",
             queue / 1000,
             queue % 1000,
@@ -187,8 +191,10 @@ impl Report {
             backend % 1000,
             holder.pool.name
         );
-        if let Ok(value) = HeaderValue::try_from(text) {
-            headers.append("server-timing", value);
+        if let Ok(mut value) = HeaderValue::try_from(text) {
+            // It never repeats, and would push what does out of HTTP/2's table of headers.
+            value.set_sensitive(true);
+            headers.append(SERVER_TIMING, value);
         }
     }
 }

@@ -17,8 +17,8 @@ use tidegate_protos::tls::Stream;
 use crate::memory::{Account, Lease, Outgoing, Share};
 
 const BASE: usize = 65_535;
-/// 640 MB/s over a 50 ms path.
-const MAX_CREDIT: usize = 32 << 20;
+/// Enough for 10 Gbit/s over a 50 ms path.
+const MAX_CREDIT: usize = 64 << 20;
 pub const WIDE_STREAM: u32 = 16 << 20;
 const NARROW_STREAM: u32 = 32 << 10;
 /// The window follows the bytes of one epoch, times `GROWTH`. A sender that the window limits

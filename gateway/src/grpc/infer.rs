@@ -4,7 +4,7 @@ use http::HeaderMap;
 use prost::Message;
 use tidegate_protos::{
     Rope, Status,
-    grpc::{CallError, Reply, format_timeout, frame},
+    grpc::{self, CallError, Reply, format_timeout, frame},
     inference::{InferParameter, ModelInferRequest, infer_parameter::ParameterChoice},
     method,
     scan::{RequestHead, ScanError, scan_protobuf},
@@ -35,7 +35,7 @@ impl Outbound {
         let alias = Alias::of(&client.tenant, head.sequence_id.as_ref());
         if alias.is_some() {
             // The reply will have to be read.
-            headers.remove("grpc-accept-encoding");
+            headers.remove(grpc::ACCEPT_ENCODING);
         }
         Outbound { headers, body, alias }
     }
@@ -44,7 +44,7 @@ impl Outbound {
     pub fn prepare(&self, leg: &Leg) -> (HeaderMap, Rope) {
         let mut headers = self.headers.clone();
         if let Some(timeout) = leg.timeout {
-            headers.insert("grpc-timeout", format_timeout(timeout));
+            headers.insert(grpc::TIMEOUT, format_timeout(timeout));
         }
         let timeout = leg.queue_timeout.map(|micros| InferParameter {
             parameter_choice: Some(ParameterChoice::Int64Param(micros as i64)),

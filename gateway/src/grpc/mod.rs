@@ -21,7 +21,12 @@ use flow::Flow;
 use h2::{RecvStream, server::SendResponse};
 use http::{HeaderMap, Request, header};
 use reader::Reader;
-use tidegate_protos::{Code, Status, grpc::parse_timeout, method, tls::Stream};
+use tidegate_protos::{
+    Code, Status,
+    grpc::{self, parse_timeout},
+    method,
+    tls::Stream,
+};
 use writer::Writer;
 
 use crate::{
@@ -120,9 +125,9 @@ async fn answer(
             Ok(admitted) => admitted,
             Err(status) => return writer.reply(status.into()),
         };
-    let timeout = headers.remove("grpc-timeout").and_then(|value| parse_timeout(value.as_bytes()));
+    let timeout = headers.remove(grpc::TIMEOUT).and_then(|value| parse_timeout(value.as_bytes()));
     // Messages go on inflated and perhaps longer.
-    headers.remove("grpc-encoding");
+    headers.remove(grpc::ENCODING);
     headers.remove(header::CONTENT_LENGTH);
     let call = Call { client, headers, began: Instant::now(), timeout };
     match head.uri.path() {

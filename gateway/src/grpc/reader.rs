@@ -3,7 +3,11 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use h2::RecvStream;
 use http::HeaderMap;
-use tidegate_protos::{Code, Status, compression::Encoding, grpc::Prefix};
+use tidegate_protos::{
+    Code, Status,
+    compression::Encoding,
+    grpc::{self, Prefix},
+};
 
 use super::flow::{Activity, Flow};
 use crate::{
@@ -52,7 +56,7 @@ impl Drop for Presence {
 
 impl Reader {
     pub fn new(body: RecvStream, flow: Arc<Flow>, headers: &HeaderMap) -> Result<Reader, Status> {
-        let encoding = Encoding::from_header(headers.get("grpc-encoding"));
+        let encoding = Encoding::from_header(headers.get(grpc::ENCODING));
         let encoding = encoding.map_err(|error| {
             Status::new(Code::UNIMPLEMENTED, format!("{error}: use gzip or deflate"))
         })?;

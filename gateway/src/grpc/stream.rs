@@ -40,7 +40,7 @@ pub async fn relay(
 ) {
     let Some(writer) = writer.into_stream() else { return };
     // Replies of several servers join one stream, which has one encoding.
-    call.headers.remove("grpc-accept-encoding");
+    call.headers.remove(tidegate_protos::grpc::ACCEPT_ENCODING);
     let order = watch::Sender::default();
     tokio::select! {
         biased;

@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderValue, Response, header};
 use parking_lot::Mutex;
 use tidegate_protos::{
     Rope, Status,
-    grpc::{CONTENT_TYPE, Reply},
+    grpc::{ACCEPT_ENCODING, CONTENT_TYPE, Reply},
 };
 
 use crate::memory::{Account, Outgoing};
@@ -38,7 +38,7 @@ impl Writer {
 
     fn begin(&mut self, mut headers: HeaderMap, ends: bool) -> Option<SendStream<Outgoing>> {
         headers.insert(header::CONTENT_TYPE, CONTENT_TYPE);
-        headers.insert("grpc-accept-encoding", HeaderValue::from_static("identity, deflate, gzip"));
+        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity, deflate, gzip"));
         let mut response = Response::new(());
         *response.headers_mut() = headers;
         self.respond.send_response(response, ends).ok()

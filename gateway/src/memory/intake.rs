@@ -1,6 +1,6 @@
 //! Collects one request body, for any protocol: within the budget, inflated, and in good time.
 
-use std::time::Duration;
+use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
 
 use bytes::Bytes;
 use tidegate_protos::{
@@ -68,9 +68,11 @@ impl Intake {
         while let Some(slice) =
             self.inflater.as_mut().map_or(Ok(None), |it| it.step(&mut chunk)).map_err(corrupt)?
         {
+            let before = self.bytes.len();
             self.keep(slice, throttle).await?;
-            // A large body must not stall the thread's small ones.
-            tokio::task::yield_now().await;
+            if self.bytes.len() / Inflater::SLICE > before / Inflater::SLICE {
+                let_others_run().await;
+            }
         }
         Ok(())
     }
@@ -104,6 +106,12 @@ impl Intake {
     }
 }
 
+/// A large body must not stall the thread's small ones. A bare yield would end at the next poll,
+/// and hyper polls up to 16 times in a row.
+async fn let_others_run() {
+    let _ = tokio::spawn(tokio::task::yield_now()).await;
+}
+
 fn too_large(limit: usize) -> Status {
     let message = format!(
         "the request is larger than the gateway's limit of {limit} bytes (limits.message_size)"
@@ -130,6 +138,11 @@ impl Patience {
     }
 
     pub async fn wait<T>(&mut self, next: impl Future<Output = T>) -> Result<T, Status> {
+        // Mostly the bytes are there already, and need no clock.
+        let mut next = pin!(next);
+        if let Poll::Ready(ready) = poll_fn(|cx| Poll::Ready(next.as_mut().poll(cx))).await {
+            return Ok(ready);
+        }
         let started = Instant::now();
         let result = tokio::time::timeout_at(started + self.left, next).await;
         self.left = self.left.saturating_sub(started.elapsed());

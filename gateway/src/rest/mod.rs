@@ -7,7 +7,9 @@ mod infer;
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 pub use connection::serve;
-use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, header, request::Parts};
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, header, request::Parts,
+};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::body::{Body as _, Incoming};
 use tidegate_protos::{
@@ -118,17 +120,19 @@ pub async fn read(
 
 /// Removes the headers that describe one hop, or a body as it was framed there.
 fn strip_hop_headers(headers: &mut HeaderMap) {
-    for name in [
+    let names = [
         header::CONNECTION,
         header::TRANSFER_ENCODING,
         header::CONTENT_LENGTH,
         header::TE,
         header::TRAILER,
         header::UPGRADE,
-    ] {
+        HeaderName::from_static("keep-alive"),
+    ];
+    // Comparing a few names is cheaper than hashing all of these.
+    while let Some(name) = headers.keys().find(|name| names.contains(name)).cloned() {
         headers.remove(name);
     }
-    headers.remove("keep-alive");
 }
 
 /// A request's headers as a server gets them. Bodies go on inflated.

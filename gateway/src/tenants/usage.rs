@@ -1,10 +1,8 @@
 //! Totals per tenant, pool and model, for accounting.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tidegate_scheduler::ModelId;

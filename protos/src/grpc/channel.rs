@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderValue, Method, Request, Uri, header, uri};
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::{CONTENT_TYPE, Prefix, frame, take_message};
+use super::{CONTENT_TYPE, Prefix, cork::Corked, frame, take_message};
 use crate::{Code, Rope, Status, compression::inflate};
 
 /// 4 MiB carries 80 MB/s of one reply over a 50 ms path.
@@ -67,6 +67,7 @@ impl Channel {
     where
         T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
     {
+        let (io, cork) = Corked::pair(io);
         let (sender, connection) = h2::client::Builder::new()
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -82,7 +83,7 @@ impl Channel {
         let flag = closed.clone();
         tokio::spawn(async move {
             // Each call reports the error that ended the connection.
-            let _ = connection.await;
+            cork.drive(connection).await;
             flag.store(true, Ordering::Relaxed);
         });
         Ok(Channel { sender, authority, closed })
