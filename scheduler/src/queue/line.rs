@@ -78,18 +78,16 @@ impl Line {
         let (caller, priority, arrival) = entry.rank;
         let caller = self.callers.entry(caller).or_default();
         let mut place = (0, arrival);
-        if returns {
-            // It may find its old place taken by a less urgent request.
-            while self.entries.contains_key(&place) {
-                place.1 += 1;
-            }
-        } else {
+        if !returns {
             caller.next = self.turn.max(caller.next);
             let (own, paid) = caller.vacant.pop_front().unwrap_or((caller.next, 0));
             place.0 = self.turn.max(own);
             caller.next = (caller.next + u64::from(entry.cost)).saturating_sub(paid.into());
         }
-        self.entries.insert(place, entry);
+        // Swaps leave requests in places that were made for others.
+        while self.entries.entry(place).or_insert(entry).rank != entry.rank {
+            place.1 += 1;
+        }
         caller.places.insert((priority, arrival), place);
         self.size += entry.size;
     }
@@ -156,5 +154,29 @@ impl Line {
 
     pub fn ids(&self) -> impl Iterator<Item = RequestId> {
         self.entries.values().chain(self.late.values()).map(|entry| entry.id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_request_takes_a_place_that_is_held() {
+        let entry = |priority, arrival| Entry {
+            id: RequestId::default(),
+            rank: (0, priority, arrival),
+            size: 1.0,
+            since: Time(0),
+            cost: 1,
+        };
+        let (mut line, urgent) = (Line::default(), entry(1, 2));
+        line.push(entry(9, 1), true);
+        line.push(urgent, true);
+        line.promote();
+        line.remove(urgent.rank, Exit::Dispatched);
+        line.push(urgent, true);
+        line.push(entry(9, 3), false);
+        assert_eq!(line.entries().map(|entry| entry.rank.2).collect::<Vec<_>>(), [1, 2, 3]);
     }
 }
