@@ -5,6 +5,7 @@ With `--json` it prints a line for each repeat: {"case": ..., "subject": ..., "v
 
 import json
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bench.run import Run
@@ -22,15 +23,17 @@ class Line:
     values: dict[str, float]
 
 
-def read(run: Run, *words: object, judges_itself: bool = False) -> list[Line]:
+def read(
+    run: Run, *words: object, judges_itself: bool = False, env: Mapping[str, str] | None = None
+) -> list[Line]:
     """Runs `testbed WORDS --json`.
 
     One that `judges_itself` prints its lines and then exits with 1 if it missed a target, which is
     a result like any other.
     """
     arguments = [*map(str, words), "--json"]
-    shown = shlex.join(["testbed", *arguments])
-    with Process(run.lab.path("testbed"), [binary("testbed"), *arguments]) as process:
+    shown = shlex.join([*map("=".join, (env or {}).items()), "testbed", *arguments])
+    with Process(run.lab.path("testbed"), [binary("testbed"), *arguments], env) as process:
         status = process.wait(LONGEST_SECONDS)
     output = process.output().splitlines()
     if not output or status not in ((0, 1) if judges_itself else (0,)):
@@ -42,9 +45,3 @@ def read(run: Run, *words: object, judges_itself: bool = False) -> list[Line]:
     else:
         run.note(f"Measured by `{shown}`, which failed its own check.")
     return [Line(**json.loads(line)) for line in output]
-
-
-def record(run: Run, *words: object) -> None:
-    """Makes a sample of each line."""
-    for line in read(run, *words):
-        run.result.record(line.case, line.subject, None, **line.values)

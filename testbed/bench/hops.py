@@ -31,7 +31,8 @@ TENANTS = {TENANT: {"tokens": [CALLER.token]}, "other": {"tokens": ["token-of-an
 
 SETTINGS = """The gateway has two tenants, identifies each request by its bearer token, and keeps
     its metrics. The peers get the same header, but check nothing and keep no logs. Their settings
-    are in testbed/bench/templates. The servers' own statistics must confirm every reply."""
+    are in testbed/bench/templates. The servers' own statistics, which include any warm-up, must
+    count at least the replies."""
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,10 @@ def _hardware() -> str:
 
 
 def _commit() -> str:
-    command = ["git", "describe", "--always", "--dirty"]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    return run.stdout.strip() or "an unknown commit"
+    def git(*words: str) -> str:
+        run = subprocess.run(["git", *words], cwd=ROOT, capture_output=True, text=True)
+        return run.stdout.strip()
+
+    # Saving one result must not mark the next.
+    changes = git("status", "--porcelain", "--", ":!results", ":!*.md")
+    return (git("describe", "--always") or "an unknown commit") + ("-dirty" if changes else "")

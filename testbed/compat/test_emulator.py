@@ -7,6 +7,7 @@ import pytest
 import tritonclient.grpc
 import tritonclient.http
 
+from bench.emulated import PARTICLENET, SHAPES
 from harness import metrics, models
 from harness.emulator import Emulator
 from harness.lab import Lab
@@ -20,17 +21,7 @@ SCIENCE = {
         {"input": [4500, 8], **{f"input_cat{n}": [4500, 1] for n in range(3)}},
         {"output/BiasAdd": [2]},
     ),
-    "particlenet_AK4": (
-        {
-            "pf_points": [2, 50],
-            "pf_features": [20, 50],
-            "pf_mask": [1, 50],
-            "sv_points": [2, 5],
-            "sv_features": [11, 5],
-            "sv_mask": [1, 5],
-        },
-        {"softmax": [8]},
-    ),
+    PARTICLENET: (SHAPES[PARTICLENET], {"softmax": [8]}),
     "cnn_emtrkmichel_1": (
         {"main_input": [48, 48, 1]},
         {"em_trk_none_netout/Softmax": [3], "michel_netout/Sigmoid": [1]},

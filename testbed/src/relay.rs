@@ -35,17 +35,22 @@ impl FromStr for Route {
 /// Relays on the calling thread alone, so that no request wakes another.
 pub fn run(routes: &[Route]) -> io::Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let mut listeners = JoinSet::new();
         for route in routes {
-            tokio::spawn(serve(TcpListener::bind(route.listen).await?, route.target));
+            listeners.spawn(serve(TcpListener::bind(route.listen).await?, route.target));
         }
         println!("listening");
-        tokio::signal::ctrl_c().await
+        tokio::select! {
+            Some(failed) = listeners.join_next() => failed?,
+            interrupted = tokio::signal::ctrl_c() => interrupted,
+        }
     })
 }
 
-async fn serve(listener: TcpListener, target: SocketAddr) {
+async fn serve(listener: TcpListener, target: SocketAddr) -> io::Result<()> {
     let mut connections = JoinSet::new();
-    while let Ok((mut near, _)) = listener.accept().await {
+    loop {
+        let (mut near, _) = listener.accept().await?;
         while connections.try_join_next().is_some() {}
         if connections.len() < MAX_CONNECTIONS {
             connections.spawn(async move {

@@ -22,6 +22,7 @@ from bench.scenarios import (
     replicas,
     rescue,
     saturation,
+    scale,
     shares,
     sharing,
     sites,
@@ -32,7 +33,7 @@ _MODULES = (mixed_pool, saturation, cold_start, overload, rescue, memory, bystan
 _TENANTS = (shares, light_latency, caps, replicas)
 _LOADGEN = (generators, generator_scale)
 _TESTBED = (chaos, decision_cost)
-_QUESTIONS = (sites, knee, fit, sharing, migration)
+_QUESTIONS = (sites, knee, fit, sharing, migration, scale)
 BENCHMARKS = {
     module.BENCHMARK.name: module.BENCHMARK
     for module in (*_HOP, *_MODULES, *_TENANTS, *_LOADGEN, *_TESTBED, *_QUESTIONS)

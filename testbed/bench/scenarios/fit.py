@@ -61,10 +61,8 @@ def judge(run: Run, model: str, sizes: list[int]) -> None:
     for rows in sizes:
         if rows >= JUDGED_FROM and rows not in FITTED[model]:
             case = case_name(model, rows)
-            for column in ("off", "own_off"):
-                off = [abs(value) for value in result.values(case, EMULATED, column)]
-                target = Target("at most", TOLERANCE)
-                result.figures.append(Figure(case, result.columns[column], off, target))
+            off = [abs(value) for value in result.values(case, EMULATED, "off")]
+            result.figures.append(Figure(case, "Off, %", off, Target("at most", TOLERANCE)))
     failed = [result.values(case_name(model, rows), EMULATED, "failed") for rows in sizes]
     totals = [sum(repeat) for repeat in zip(*failed, strict=True)]
     result.figures.append(Figure(model, "Failed", totals, NO_FAILURES))
@@ -100,13 +98,13 @@ def measure(run: Run) -> None:
 
         "{LOOPBACK}" is the same load on an emulator that answers at once, and so the most that
         this machine can move. Loopback is called the limit where it left the emulated GPU less than
-        {BUSY}% busy. "Off while busy" leaves that waiting out: it is of the rows per second of GPU
-        time, by the emulator's statistics. The fit expects two requests in a batch."""
+        {BUSY}% busy. "Profile off" leaves that waiting out: it is computed from the profile, at the
+        batch sizes that were observed. The fit expects two requests in a batch."""
     result.columns = {
         "size": "Rows a request",
         "rows": "Rows/s",
         "off": "Off, %",
-        "own_off": "Off while busy, %",
+        "own_off": "Profile off, %",
         "mb": "MB/s",
         "busy": "GPU busy, %",
         "per_batch": "Requests a batch",

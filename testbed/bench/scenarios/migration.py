@@ -51,6 +51,9 @@ def measure_once(run: Run, pool: Pool, case: str, subject: str, requests: int) -
 
     logs = pool.take_batches()
     batches = [batch for log in logs for batch in log]
+    # The groups share servers, so each one's own count of what was served proves nothing.
+    if (ran := len({request for batch in batches for request in batch["ids"]})) != requests:
+        raise RuntimeError(f"the servers ran {ran} of {requests} requests")
     start = min(batch["start"] for batch in batches)
     ends = {
         name: max(

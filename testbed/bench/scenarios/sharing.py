@@ -4,10 +4,11 @@ import re
 import statistics
 import tomllib
 
+from bench import hops
 from bench.drivers import LOADGEN
 from bench.pool import Pool
 from bench.recipes import sleeper
-from bench.result import NO_FAILURES, Figure, Plot, Target
+from bench.result import Figure, Plot, Target
 from bench.run import Benchmark, Run
 from harness.components import ROOT
 from harness.gateway import ANY_PORTS
@@ -78,7 +79,6 @@ def judge(run: Run, case: str) -> None:
             sample.values["gain"] = sample.values["rate"] / rates[IN_TURN][sample.repeat]
     costs = [100 * (1 - a / b) for a, b in zip(rates[HALVES], rates[FREE], strict=True)]
     result.figures.append(Figure(case, "Cost of enforcing shares, %", costs, Target("at most", 5)))
-    result.check(case, "failed", HALVES, NO_FAILURES)
 
 
 def conclude(run: Run) -> None:
@@ -128,8 +128,11 @@ def measure(run: Run) -> None:
             study.play(case, subject, file, "--warmup=0s")
         if CASES[case] == 0:
             study.play_capped(case)
+            # Enforcing nothing would cost nothing.
+            result.check(case, "busy", CAPPED, Target("at most", 55))
         judge(run, case)
     conclude(run)
+    hops.check_failures(run)
 
 
 BENCHMARK = Benchmark("sharing", "two tenants on one GPU, or in turn", measure, list(CASES), 2)
