@@ -16,7 +16,7 @@ use crate::{
     gateway::Gateway,
     identity::{Certificate, Credential, Identity},
     memory::{Account, Intake},
-    tenants::{Holder, Seat, Tenant},
+    tenants::{Occupant, Seat, Tenant},
 };
 
 /// Health checks are all that a stranger can send, and they are all but empty.
@@ -105,7 +105,7 @@ impl Connection {
         let Some(seat) = &self.seat else { return Ok(()) };
         let limit = if tenant.has_others() { limit } else { usize::MAX };
         let most = tenant.rules.load().connections;
-        seat.lock().give_to(Holder::Tenant(tenant.id), limit, most).map_err(|held| {
+        seat.lock().give_to(Occupant::Tenant(tenant.id), limit, most).map_err(|held| {
             self.stranger.gateway.metrics.connections_refused.inc();
             // A proxy's connection may be carrying another tenant's calls.
             if self.known.lock().is_none() {

@@ -103,7 +103,9 @@ impl Inflater {
             (state, Some(&GZIP_MAGIC)) => state.insert(Decompress::new_gzip(15)),
             (state, Some(_)) => state.insert(Decompress::new(true)),
         };
-        let mut output = Vec::with_capacity(Self::SLICE);
+        // The room is zeroed first, which for a small message would cost more than inflating it.
+        let expected = (state.total_out() as usize).saturating_add(4 * input.len());
+        let mut output = Vec::with_capacity(expected.clamp(1024, Self::SLICE));
         let before = state.total_in();
         let status = state
             .decompress_vec(input, &mut output, FlushDecompress::None)

@@ -10,7 +10,7 @@ use crate::{
     dispatch::wait_name,
     gateway::Gateway,
     replicas::{Replicas, Report},
-    tenants::Holder,
+    tenants::Occupant,
 };
 
 #[derive(Deserialize, Serialize)]
@@ -283,7 +283,7 @@ pub fn tenants(gateway: &Gateway) -> Vec<Tenant> {
             &tenant.name,
             &tenant.rules.load(),
             status,
-            gateway.seats.held_by(Holder::Tenant(tenant.id)),
+            gateway.seats.held_by(Occupant::Tenant(tenant.id)),
         )
     });
     let others = other_replicas(gateway);

@@ -117,12 +117,21 @@ async fn follow_health(gateway: &Gateway, backend: &Backend) {
         }
         backend.http.prune(channel.is_none());
         gateway.fleet.follow_hold(gateway, backend);
-        // A request that meets trouble on an idle server asks for a probe itself.
-        let is_idle = backend.monitor.is_up()
-            && gateway.dispatcher.with(|scheduler, _| scheduler.in_flight(backend.id)) == 0;
-        let stretched = gateway.catalog.load().stretch(checks.interval);
-        pause(&backend.monitor.probe_now, if is_idle { stretched } else { checks.interval }).await;
+        rest_from_probing(gateway, backend, checks.interval).await;
     }
+}
+
+/// In a large fleet an idle server rests for several intervals, unless it gets work meanwhile.
+async fn rest_from_probing(gateway: &Gateway, backend: &Backend, interval: Duration) {
+    let is_idle = || {
+        backend.monitor.is_up()
+            && gateway.dispatcher.with(|scheduler, _| scheduler.in_flight(backend.id)) == 0
+    };
+    let (began, longest) = (Instant::now(), gateway.catalog.load().stretch(interval));
+    while !pause(&backend.monitor.probe_now, interval).await
+        && began.elapsed() < longest
+        && is_idle()
+    {}
 }
 
 /// Probes have their own connection, so that they never wait behind a large message.
@@ -267,7 +276,8 @@ async fn follow_models(gateway: &Gateway, backend: &Backend) {
     }
 }
 
-async fn pause(interrupt: &Notify, duration: Duration) {
+/// Returns whether it was interrupted.
+async fn pause(interrupt: &Notify, duration: Duration) -> bool {
     tokio::time::sleep(MIN_GAP.min(duration)).await;
-    let _ = timeout(duration.saturating_sub(MIN_GAP), interrupt.notified()).await;
+    timeout(duration.saturating_sub(MIN_GAP), interrupt.notified()).await.is_ok()
 }

@@ -85,7 +85,7 @@ pub struct Job {
     pub span: Option<Box<Span>>,
 }
 
-pub struct Served<E: Exchange> {
+pub struct Handled<E: Exchange> {
     pub reply: Result<E::Reply, Failure>,
     /// Accounts for the request when it is dropped.
     pub report: Report,
@@ -100,7 +100,7 @@ pub struct Failure {
     pub admitted: bool,
 }
 
-pub async fn serve<E: Exchange>(client: &Client, job: Job, exchange: E) -> Served<E> {
+pub async fn serve<E: Exchange>(client: &Client, job: Job, exchange: E) -> Handled<E> {
     let mut report = Report::new(client, job);
     let (exchange, mut lookups) = (Arc::new(exchange), 0);
     let (reply, flight) = loop {
@@ -164,7 +164,7 @@ pub async fn serve<E: Exchange>(client: &Client, job: Job, exchange: E) -> Serve
         Ok(reply) => report.reply_bytes = E::size_of(reply),
         Err(failure) => report.refused(&failure.status),
     }
-    Served { reply, report, flight }
+    Handled { reply, report, flight }
 }
 
 /// Waits until earlier replies have made room for this one, or the request's time is up.

@@ -13,7 +13,7 @@ use tidegate_protos::{
 use super::{Call, Reader, Writer, unparsable};
 use crate::{
     client::Client,
-    dispatch::{self, Ending, Exchange, Job, Leg, Served, Transport},
+    dispatch::{self, Ending, Exchange, Handled, Job, Leg, Transport},
     memory::Body,
     tenants::Alias,
 };
@@ -114,7 +114,7 @@ pub async fn unary(
                 .inspect(|span| span.pass_on(&mut headers)),
         };
         let outbound = Outbound::new(&client, &job.head, headers, body);
-        let Served { reply, report, .. } = dispatch::serve(&client, job, outbound).await;
+        let Handled { reply, report, .. } = dispatch::serve(&client, job, outbound).await;
         let mut reply = reply.unwrap_or_else(|failure| failure.status.into());
         report.add_server_timing(&mut reply.trailers);
         Ok::<_, Status>(reply)

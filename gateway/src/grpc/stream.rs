@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     client::Connection,
-    dispatch::{self, Failure, Job, Served, Transport},
+    dispatch::{self, Failure, Handled, Job, Transport},
     identity::Credential,
     memory::Lease,
 };
@@ -184,7 +184,7 @@ impl Relay<'_> {
 
     async fn ordinary(self, job: Job, ordinary: Ordinary) -> Result<(Rope, Lease), Status> {
         let client = &*self.call.client;
-        let Served { reply, report, .. } = dispatch::serve(client, job, ordinary).await;
+        let Handled { reply, report, .. } = dispatch::serve(client, job, ordinary).await;
         let framed = reply
             .and_then(|reply| reply)
             .or_else(|failure| self.error(&report.job.head, failure))?;
@@ -195,7 +195,7 @@ impl Relay<'_> {
 
     async fn decoupled(self, job: Job, outbound: Outbound) -> Option<Status> {
         let (client, alias) = (&*self.call.client, outbound.alias.clone());
-        let Served { reply, mut report, flight } =
+        let Handled { reply, mut report, flight } =
             dispatch::serve(client, job, Decoupled(outbound)).await;
         let failure = match (reply, flight) {
             (Ok(Opening::Open(first, mut call)), Some(mut flight)) => {

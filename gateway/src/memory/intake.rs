@@ -36,6 +36,8 @@ pub struct Intake {
     /// The declared length, or the limit if the length is not known.
     most: usize,
     inflater: Option<Box<Inflater>>,
+    /// Bytes inflated since others last ran. Input counts too, since it may give no output.
+    work: usize,
 }
 
 impl Intake {
@@ -54,6 +56,7 @@ impl Intake {
             lease,
             most: declared.filter(|_| !compressed).unwrap_or(limit),
             inflater: compressed.then(Box::default),
+            work: 0,
         })
     }
 
@@ -65,12 +68,14 @@ impl Intake {
         if self.inflater.is_none() {
             return self.keep(chunk, throttle).await;
         }
+        let mut unread = chunk.len();
         while let Some(slice) =
             self.inflater.as_mut().map_or(Ok(None), |it| it.step(&mut chunk)).map_err(corrupt)?
         {
-            let before = self.bytes.len();
+            self.work += slice.len().max(std::mem::replace(&mut unread, chunk.len()) - chunk.len());
             self.keep(slice, throttle).await?;
-            if self.bytes.len() / Inflater::SLICE > before / Inflater::SLICE {
+            if self.work >= Inflater::SLICE {
+                self.work = 0;
                 let_others_run().await;
             }
         }

@@ -122,3 +122,16 @@ async fn patience_ends_for_a_trickle_and_not_for_a_steady_sender() {
         assert_eq!(seconds, seconds_survived);
     }
 }
+
+#[tokio::test]
+async fn inflating_stops_for_other_tasks_however_often_it_is_polled() {
+    let zeros = Encoding::Deflate.compress(vec![0; MIB].into()).unwrap();
+    let empty_blocks = [&[0x78, 0x01][..], &[0, 0, 0, 0xff, 0xff].repeat(20_000)].concat();
+    for packed in [zeros, empty_blocks] {
+        let lease = budget(16 * MIB, 8 * MIB).open_account().for_body(None);
+        let (mut intake, mut throttle) = (Intake::new(lease, 8 * MIB, None, true).unwrap(), ());
+        let mut push = std::pin::pin!(intake.push(packed.into(), &mut throttle));
+        assert!((0..100).all(|_| push.as_mut().now_or_never().is_none()));
+        push.await.unwrap();
+    }
+}

@@ -19,7 +19,7 @@ use crate::{
     backend::HttpCall,
     catalog::leading_integer,
     client::Client,
-    dispatch::{self, Ending, Exchange, Flight, Job, Leg, Report, Served, Transport},
+    dispatch::{self, Ending, Exchange, Flight, Handled, Job, Leg, Report, Transport},
     memory::{Body, Outgoing},
     tenants::Alias,
 };
@@ -181,7 +181,7 @@ async fn exchange<const GENERATES: bool>(
     outbound: Outbound<GENERATES>,
 ) -> Response {
     let alias = outbound.alias.clone();
-    let Served { reply, report, flight } = dispatch::serve(client, job, outbound).await;
+    let Handled { reply, report, flight } = dispatch::serve(client, job, outbound).await;
     let mut response = match reply {
         Ok(Answer::Whole(response)) => relay(client, response),
         Ok(Answer::Events(first, call)) => {

@@ -19,7 +19,7 @@ use crate::{
     grpc,
     identity::Certificate,
     rest,
-    tenants::Holder,
+    tenants::Occupant,
 };
 
 pub struct Arrival {
@@ -75,7 +75,7 @@ impl Arrival {
         let mut seat = (matches!(protocol, Protocol::Grpc | Protocol::Http) && refusal.is_none())
             .then(|| gateway.seats.seat());
         if let Some(seat) = seat.as_mut().filter(|_| config.identities.is_some()) {
-            seat.give_to(Holder::Source(stranger.address.ip()), config.limits.connections, None)
+            seat.give_to(Occupant::Source(stranger.address.ip()), config.limits.connections, None)
                 .map_err(|held| {
                     gateway.metrics.connections_refused.inc();
                     io::Error::other(format!(

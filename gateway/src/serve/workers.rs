@@ -48,10 +48,11 @@ pub struct Workers {
     refusals: TaskTracker,
     scrapers: Watchers,
     admins: Watchers,
-    readers: Mutex<SlotMap<DefaultKey, Reader>>,
+    readers: Mutex<SlotMap<DefaultKey, Recipient>>,
 }
 
-struct Reader {
+/// A client, as one who must take its replies.
+struct Recipient {
     account: Arc<Account>,
     /// Since when the client has taken none of its replies.
     stalled_since: Option<Instant>,
@@ -130,7 +131,7 @@ impl Workers {
             let key = workers
                 .readers
                 .lock()
-                .insert(Reader { account: account.clone(), stalled_since: None });
+                .insert(Recipient { account: account.clone(), stalled_since: None });
             open.inc();
             account.evicted.run_until_cancelled(arrival.serve(stream)).await;
             open.dec();
@@ -158,7 +159,7 @@ impl Workers {
                 .is_choked()
                 .then_some(CHOKED_PATIENCE)
                 .or(budget.is_tight().then_some(slow_peer));
-            for Reader { account, stalled_since } in self.readers.lock().values_mut() {
+            for Recipient { account, stalled_since } in self.readers.lock().values_mut() {
                 *stalled_since =
                     account.check_stalled().then(|| stalled_since.unwrap_or_else(Instant::now));
                 if stalled_since

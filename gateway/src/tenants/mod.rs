@@ -11,7 +11,7 @@ pub use alias::{Alias, share_aliases};
 use arc_swap::ArcSwap;
 pub use overrides::{Override, Overrides};
 use parking_lot::Mutex;
-pub use seats::{Holder, Seat, Seats};
+pub use seats::{Occupant, Seat, Seats};
 use tidegate_protos::Status;
 use tidegate_scheduler::{TenantId, TenantSpec};
 pub use usage::{Ledger, Usage, UsageRow, add_growth};

@@ -5,11 +5,11 @@ use std::{collections::HashMap, net::IpAddr, sync::Arc};
 use parking_lot::Mutex;
 use tidegate_scheduler::TenantId;
 
-/// A holder may have this many times the connections that are still free: four fifths, if alone.
+/// A occupant may have this many times the connections that are still free: four fifths, if alone.
 const TIMES_FREE: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Holder {
+pub enum Occupant {
     /// It has shown no identity yet.
     Source(IpAddr),
     Tenant(TenantId),
@@ -21,68 +21,68 @@ pub struct Seats(Mutex<State>);
 #[derive(Default)]
 struct State {
     total: usize,
-    held: HashMap<Holder, usize>,
+    held: HashMap<Occupant, usize>,
 }
 
 /// One connection's place in the count.
 pub struct Seat {
     seats: Arc<Seats>,
-    holder: Option<Holder>,
+    occupant: Option<Occupant>,
 }
 
 impl Seats {
     pub fn seat(self: &Arc<Self>) -> Seat {
-        Seat { seats: self.clone(), holder: None }
+        Seat { seats: self.clone(), occupant: None }
     }
 
-    pub fn held_by(&self, holder: Holder) -> usize {
-        self.0.lock().held.get(&holder).copied().unwrap_or(0)
+    pub fn held_by(&self, occupant: Occupant) -> usize {
+        self.0.lock().held.get(&occupant).copied().unwrap_or(0)
     }
 }
 
 impl State {
-    fn leave(&mut self, holder: Option<Holder>) {
-        let Some((holder, held)) =
-            holder.and_then(|holder| Some((holder, self.held.get_mut(&holder)?)))
+    fn leave(&mut self, occupant: Option<Occupant>) {
+        let Some((occupant, held)) =
+            occupant.and_then(|occupant| Some((occupant, self.held.get_mut(&occupant)?)))
         else {
             return;
         };
         (self.total, *held) = (self.total - 1, *held - 1);
         if *held == 0 {
-            self.held.remove(&holder);
+            self.held.remove(&occupant);
         }
     }
 }
 
 impl Seat {
-    /// Of `limit` connections in all, the holder may have its fair part, up to `most`.
+    /// Of `limit` connections in all, the occupant may have its fair part, up to `most`.
     /// If it has that already, returns how many that is.
     pub fn give_to(
         &mut self,
-        holder: Holder,
+        occupant: Occupant,
         limit: usize,
         most: Option<usize>,
     ) -> Result<(), usize> {
-        if self.holder == Some(holder) {
+        if self.occupant == Some(occupant) {
             return Ok(());
         }
         let mut state = self.seats.0.lock();
-        let held = state.held.get(&holder).copied().unwrap_or(0);
-        let free = limit.saturating_sub(state.total - usize::from(self.holder.is_some()));
+        let held = state.held.get(&occupant).copied().unwrap_or(0);
+        let free = limit.saturating_sub(state.total - usize::from(self.occupant.is_some()));
         if held >= free.saturating_mul(TIMES_FREE).min(most.unwrap_or(usize::MAX)) {
             return Err(held);
         }
-        state.leave(self.holder.replace(holder));
+        state.leave(self.occupant.replace(occupant));
         state.total += 1;
-        state.held.insert(holder, held + 1);
+        state.held.insert(occupant, held + 1);
         Ok(())
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        if self.holder.is_some() {
-            self.seats.0.lock().leave(self.holder);
+        if self.occupant.is_some() {
+            self.seats.0.lock().leave(self.occupant);
         }
     }
 }
@@ -97,7 +97,7 @@ mod tests {
         let flood = |host: u8| {
             let take = || {
                 let mut seat = seats.seat();
-                seat.give_to(Holder::Source([192, 0, 2, host].into()), 100, None)
+                seat.give_to(Occupant::Source([192, 0, 2, host].into()), 100, None)
                     .ok()
                     .map(|()| seat)
             };

@@ -82,7 +82,7 @@ impl Channel {
         let closed = Arc::new(AtomicBool::new(false));
         let flag = closed.clone();
         tokio::spawn(async move {
-            // Each call reports the error that ended the connection.
+            // However it ends, its open calls fail.
             cork.drive(connection).await;
             flag.store(true, Ordering::Relaxed);
         });
