@@ -1,6 +1,10 @@
 //! The few lanes of a large pool that placement looks at first, so that a decision costs about
 //! the same among hundreds of servers as among dozens.
 
+use std::hash::BuildHasher;
+
+use foldhash::quality::FixedState;
+
 use crate::{ServerId, lane::Lane, model::Model};
 
 /// Pools up to this size are looked at whole.
@@ -29,7 +33,9 @@ pub fn fastest(lanes: &[Lane], size: f64) -> Vec<ServerId> {
 /// Positions in `model.lanes`, or `None` for a small pool.
 pub fn of(model: &Model) -> Option<impl Iterator<Item = usize>> {
     let step = model.open.len().div_ceil(OPEN).max(1);
-    let open = model.open.iter().skip(model.turn % step).step_by(step);
+    // Hashed, so that what is done on every nth turn does not always meet the same lanes.
+    let offset = FixedState::default().hash_one(model.turn) as usize % step;
+    let open = model.open.iter().skip(offset).step_by(step);
     let servers = model.fastest_servers.iter().chain(open);
     (model.lanes.len() > SMALL_POOL).then(|| servers.filter_map(|&server| model.position(server)))
 }

@@ -125,9 +125,15 @@ impl Placement<'_> {
             }
             has_home |= preferred;
             peers.add(offer, lane, open);
+            // The one that has waited longest, or a few lanes would get every sample.
+            let is_next = |other: usize| {
+                let other = &self.model.lanes[other];
+                !other.ejected && lane.used_at < other.used_at
+            };
             if idle
                 && may_sample
                 && lane.used_at < neglected_before
+                && peers.sample.is_none_or(is_next)
                 && self.meets_deadline(entry, index)
             {
                 peers.sample = Some(index);

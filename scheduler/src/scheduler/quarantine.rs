@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use super::{Scheduler, State, Tracked, dispatch::Way};
-use crate::{Health, RequestId, ServerId, Time, Wait};
+use crate::{Health, RequestId, ServerId, Time, Wait, lane::Lane};
 
 /// Seconds to wait for the host's other work, which may be a stream that never ends.
 const DRAIN_LIMIT: f64 = 5.0;
@@ -65,8 +65,7 @@ impl Scheduler {
         let Some((position, (host, since))) = on_current.zip(trial.host) else {
             let host = trial.suspects.iter().find_map(|&id| {
                 let free = self.hosts_for(id).filter(|&host| !self.servers[host].hosts_trial);
-                let tried = &self.requests[id].tried;
-                free.min_by_key(|&host| (tried.contains(&host), self.servers[host].requests))
+                free.min_by_key(|&host| self.servers[host].requests)
             });
             self.move_trial(now, trial, host);
             self.refuse_stranded_suspects(now, trial);
@@ -84,15 +83,17 @@ impl Scheduler {
         let (request, allowed) = (&tracked.request, tracked.request.affinity.allowed);
         self.models.get(request.model).into_iter().flat_map(move |model| {
             let rows = model.rows_to_fit(request.rows, allowed);
-            let usable = move |lane: &&crate::lane::Lane| {
+            let usable = move |lane: &&Lane| {
                 !lane.state.retired
                     && lane.fits(rows)
                     && allowed.contains(lane.pool)
                     && self.servers[lane.server].health == Health::Up
             };
-            let any_in = model.lanes.iter().filter(usable).any(|lane| !lane.ejected);
+            // A host that fails everything must not get all of a suspect's tries.
+            let doubt = |lane: &Lane| (lane.ejected, tracked.tried.contains(&lane.server));
+            let least = model.lanes.iter().filter(usable).map(doubt).min();
             let lanes =
-                model.lanes.iter().filter(usable).filter(move |lane| !(lane.ejected && any_in));
+                model.lanes.iter().filter(usable).filter(move |lane| Some(doubt(lane)) == least);
             lanes.map(|lane| lane.server).filter(|&server| !tracked.runs_on(server))
         })
     }

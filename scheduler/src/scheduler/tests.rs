@@ -342,3 +342,16 @@ fn an_ejected_lane_comes_back_even_if_no_request_can_be_repeated() {
     rig.wait(40.0);
     assert_eq!(send(&mut rig, Outcome::Served), ejected);
 }
+
+#[test]
+fn a_suspect_that_its_host_fails_is_tried_on_another() {
+    let mut rig = Rig::new(&[SERIAL; 3]);
+    rig.submit(|_| {});
+    let crashed = rig.dispatched();
+    rig.scheduler.handle_health(rig.now, crashed.server, Health::Down);
+    assert_eq!(rig.finish(crashed, Outcome::Crashed), Verdict::Retry);
+    let failed = rig.dispatched();
+    assert_eq!(rig.finish(failed, Outcome::Failed), Verdict::Retry);
+    let last = rig.dispatched();
+    assert!(last.on_trial && ![crashed.server, failed.server].contains(&last.server));
+}
