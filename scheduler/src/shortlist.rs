@@ -1,5 +1,5 @@
-//! The few lanes of a large pool that placement looks at first, so that a decision costs about
-//! the same among hundreds of servers as among dozens.
+//! The few lanes of a large pool that placement looks at first, so that a decision need not
+//! compare hundreds of servers while the pool is nearly idle or nearly full.
 
 use std::hash::BuildHasher;
 

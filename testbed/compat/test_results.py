@@ -65,7 +65,8 @@ def test_every_result_has_its_data_page_and_plot():
         {path.stem for path in RESULTS.glob(f"*.{suffix}")} for suffix in ("json", "md", "svg")
     )
     assert data
-    assert pages - {"README"} == data
+    # These two are written about the others, and not generated.
+    assert pages - {"README", "tuning"} == data
     assert plots == data
     for name in data:
         _, context = saved.read(RESULTS / f"{name}.json")
