@@ -54,6 +54,10 @@ impl Model {
         self.index.get(server).copied()
     }
 
+    pub fn open_positions(&self) -> impl Iterator<Item = usize> {
+        self.open.iter().filter_map(|&server| self.position(server))
+    }
+
     pub fn lane_mut(&mut self, server: ServerId) -> Option<&mut Lane> {
         self.lanes.get_mut(*self.index.get(server)?)
     }

@@ -110,5 +110,11 @@ class Result:
         name = f"{self.columns[column]}: {subject}"
         self.figures.append(Figure(case, name, self.values(case, subject, column), target))
 
+    def check_failures(self, title: str, cases: Sequence[str], subjects: Sequence[str]) -> None:
+        """One figure for all of these, summed within each repeat."""
+        failed = (self.values(case, subject, "failed") for case in cases for subject in subjects)
+        totals = [sum(repeat) for repeat in zip(*failed, strict=True)]
+        self.figures.append(Figure(title, "Failed", totals, NO_FAILURES))
+
     def _samples(self, case: str, subject: str) -> list[Sample]:
         return [s for s in self.samples if (s.case, s.subject) == (case, subject)]

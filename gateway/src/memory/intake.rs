@@ -1,8 +1,9 @@
 //! Collects one request body, for any protocol: within the budget, inflated, and in good time.
 
-use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
+use std::{pin::pin, time::Duration};
 
 use bytes::Bytes;
+use futures_util::future::poll_immediate;
 use tidegate_protos::{
     Code, Rope, Status,
     compression::{InflateError, Inflater},
@@ -145,7 +146,7 @@ impl Patience {
     pub async fn wait<T>(&mut self, next: impl Future<Output = T>) -> Result<T, Status> {
         // Mostly the bytes are there already, and need no clock.
         let mut next = pin!(next);
-        if let Poll::Ready(ready) = poll_fn(|cx| Poll::Ready(next.as_mut().poll(cx))).await {
+        if let Some(ready) = poll_immediate(next.as_mut()).await {
             return Ok(ready);
         }
         let started = Instant::now();

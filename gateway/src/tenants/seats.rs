@@ -5,7 +5,7 @@ use std::{collections::HashMap, net::IpAddr, sync::Arc};
 use parking_lot::Mutex;
 use tidegate_scheduler::TenantId;
 
-/// A occupant may have this many times the connections that are still free: four fifths, if alone.
+/// An occupant may have this many times the connections that are still free: four fifths, if alone.
 const TIMES_FREE: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -89,12 +89,7 @@ impl Placement<'_> {
         {
             return None;
         }
-        let offers = self
-            .survey_of(
-                entry,
-                self.model.open.iter().filter_map(|&server| self.model.position(server)),
-            )
-            .preferred;
+        let offers = self.survey_of(entry, self.model.open_positions()).preferred;
         let lane = offers.open.filter(|_| offers.sample.is_none())?.lane;
         (self.finish(lane, entry) <= line_lasts && self.meets_deadline(entry, lane))
             .then_some(Choice::Send { entry, lane, migrated: false, sample: false })

@@ -71,9 +71,9 @@ impl Placement<'_> {
         // the line's only if all of its pools are the line's too.
         let may_wait = shortlist::has_all_open(self.model)
             && pools & self.class.affinity.preferred == self.model.pools;
-        let open_lanes = self.model.open.iter().filter_map(|&server| self.model.position(server));
         let is_settled = if may_wait {
-            let open_rate: f64 = open_lanes.map(|lane| self.model.lanes[lane].rate).sum();
+            let open_rate: f64 =
+                self.model.open_positions().map(|lane| self.model.lanes[lane].rate).sum();
             survey.preferred.rate = self.model.rate - open_rate;
             true
         } else {

@@ -3,7 +3,7 @@
 import statistics
 
 from bench import emulated
-from bench.result import NO_FAILURES, Figure, Plot, Target
+from bench.result import Figure, Plot, Target
 from bench.run import Benchmark, Run
 from bench.traffic import Load
 from harness.emulator import Emulator
@@ -63,9 +63,7 @@ def judge(run: Run, model: str, sizes: list[int]) -> None:
             case = case_name(model, rows)
             off = [abs(value) for value in result.values(case, EMULATED, "off")]
             result.figures.append(Figure(case, "Off, %", off, Target("at most", TOLERANCE)))
-    failed = [result.values(case_name(model, rows), EMULATED, "failed") for rows in sizes]
-    totals = [sum(repeat) for repeat in zip(*failed, strict=True)]
-    result.figures.append(Figure(model, "Failed", totals, NO_FAILURES))
+    result.check_failures(model, [case_name(model, rows) for rows in sizes], [EMULATED])
 
     starved = [rows for rows in sizes if median(rows, EMULATED, "busy") < BUSY]
     limit = "The profile is the limit at every size."

@@ -5,7 +5,7 @@ import statistics
 from bench import emulated, queueing
 from bench.drivers import LOADGEN
 from bench.emulated import PARTICLENET
-from bench.result import NO_FAILURES, Figure, Plot
+from bench.result import Figure, Plot
 from bench.run import Benchmark, Run
 from bench.traffic import Outcome
 from harness.gateway import one_pool
@@ -77,8 +77,7 @@ class Sweep:
         found = [queueing.crossing(self.levels, ys, enough) for ys in self._repeats("job_events")]
         knees = [knee for knee in found if knee is not None]
 
-        failed = [sum(counts) for counts in self._repeats("failed")]
-        run.result.figures.append(Figure(gpu, "Failed", failed, NO_FAILURES))
+        run.result.check_failures(gpu, [self._case(jobs) for jobs in self.levels], [self._measured])
         if predicted is None or len(knees) < len(found):
             run.note(f"{gpu}: the knee was not always within the levels that were tried.")
             return

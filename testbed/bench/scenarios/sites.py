@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass, replace
 
 from bench import emulated
-from bench.result import NO_FAILURES, Figure, Plot
+from bench.result import Plot
 from bench.run import Benchmark, Run
 from bench.traffic import Load
 from harness.address import Address
@@ -89,8 +89,7 @@ def measure_pool(run: Run, case: str, work: Work, server: Emulator, endpoint: Ad
         f"{case}: the pool needs {peak * row_mbits:,.0f} Mbit/s to be full, so any path with less "
         f"is the limit. Measured, the limit is {', '.join(limit(run, case, n) for n in SITES)}."
     )
-    failed = zip(*(run.result.values(case, name, "failed") for name in SITES), strict=True)
-    run.result.figures.append(Figure(case, "Failed", list(map(sum, failed)), NO_FAILURES))
+    run.result.check_failures(case, [case], list(SITES))
 
 
 def limit(run: Run, case: str, site: str) -> str:
