@@ -8,6 +8,7 @@ mod lane;
 mod meter;
 mod model;
 mod placement;
+mod plan;
 mod queue;
 pub mod replicas;
 mod scheduler;
@@ -15,6 +16,7 @@ mod shortlist;
 mod speed;
 mod tenant;
 mod time;
+mod traffic;
 mod types;
 mod window;
 

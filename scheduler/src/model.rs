@@ -3,9 +3,11 @@ use slotmap::SecondaryMap;
 use crate::{
     Pools, ServerId, TenantId, Time,
     lane::Lane,
+    plan,
     queue::{Class, Queue, VirtualTime},
     shortlist,
     speed::Curve,
+    traffic::Traffic,
 };
 
 /// The slowest reply counts half after this many seconds.
@@ -37,6 +39,7 @@ pub struct Model {
     pub fastest_servers: Vec<ServerId>,
     /// Of the latest request to be sent.
     pub latest_size: f64,
+    pub traffic: Traffic,
     slowest: (Time, f64),
     shared_at: Option<Time>,
     /// Dispatches so far, which is round-robin's position.
@@ -169,6 +172,11 @@ impl Model {
             self.shared_at = Some(now);
             self.lanes.iter_mut().for_each(|lane| lane.note_sharing(now));
         }
+    }
+
+    /// Whether its lanes are few enough to plan for.
+    pub fn is_small(&self) -> bool {
+        (2..=plan::MOST_LANES).contains(&self.lanes.len())
     }
 
     pub fn waiting(&self) -> usize {

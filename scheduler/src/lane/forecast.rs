@@ -42,10 +42,14 @@ impl Lane {
         if self.has_idle_instance() {
             return own;
         }
-        let left = self.drains_at.since(now);
-        // Work that is late is expected to take as long again.
-        let wait = left.max(-left - self.path - self.bias).max(0.0);
-        wait + own * self.own_share
+        self.time_left(now, self.drains_at) + own * self.own_share
+    }
+
+    /// Work that is late is expected to take as long again.
+    #[inline]
+    pub(super) fn time_left(&self, now: Time, ends_at: Time) -> f64 {
+        let left = ends_at.since(now);
+        left.max(-left - self.path - self.bias).max(0.0)
     }
 
     /// Seconds from now to the reply, beside `others` seconds of other models' work per GPU.

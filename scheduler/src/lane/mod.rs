@@ -2,11 +2,15 @@
 
 mod forecast;
 mod observer;
+mod outlook;
 mod standing;
+mod timeline;
 
 pub use observer::Mark;
 use observer::Observer;
 pub use standing::Standing;
+pub use timeline::Batch;
+use timeline::Timeline;
 
 use crate::{
     Execution, LaneSpec, LaneStatus, Policy, Pools, ServerId, ServerSpec, Statistics, Time,
@@ -75,6 +79,7 @@ pub struct LaneState {
     size: f64,
     window: Window,
     paced_until: Time,
+    timeline: Timeline,
     observer: Observer,
     calibration: Calibration,
 }
@@ -83,10 +88,12 @@ pub struct LaneState {
 #[derive(Clone, Copy, Debug)]
 pub struct Load {
     rows: u32,
-    size: f64,
+    pub size: f64,
     pub work: f64,
     /// Seconds that it should take, before bias.
     forecast: f64,
+    /// Its number on the timeline.
+    batch: u32,
     pub mark: Mark,
 }
 
@@ -106,6 +113,7 @@ impl Lane {
             size: 0.0,
             window: Window::default(),
             paced_until: Time::default(),
+            timeline: Timeline::default(),
             observer: Observer::default(),
             calibration: Calibration::default(),
         };
@@ -215,8 +223,9 @@ impl Lane {
         self.state.observer.shared_at = Some(now);
     }
 
-    pub fn note_thrift(&mut self, now: Time) {
-        self.state.observer.thrifty_at = Some(now);
+    /// Lets its window hold full batches for a while.
+    pub fn widen(&mut self, now: Time) {
+        self.state.observer.widened_at = Some(now);
     }
 
     pub fn has_sequence_slot(&self) -> bool {
@@ -251,7 +260,8 @@ impl Lane {
         }
     }
 
-    pub fn start(&mut self, now: Time, rows: u32, size: f64, others: f64) -> Load {
+    pub fn start(&mut self, now: Time, request: Batch, others: f64) -> Load {
+        let Batch { rows, size, .. } = request;
         let forecast = self.finish(now, size, others) - self.bias;
         let before = self.execution_seconds(self.requests, self.state.size);
         let joined = self.state.forming.saturating_add(rows);
@@ -260,7 +270,8 @@ impl Lane {
             joined if joined > self.max_batch => rows,
             joined => joined,
         };
-        let state = &mut *self.state;
+        let (most_rows, state) = (self.most_merged_rows(), &mut *self.state);
+        let batch = state.timeline.start(now, request, self.curve, most_rows);
         let mark = state.observer.start(now, (self.requests, state.size), rows, size);
         state.rows += u64::from(rows);
         state.size += size;
@@ -275,7 +286,7 @@ impl Lane {
         if !self.measured {
             self.relearn();
         }
-        Load { rows, size, work, forecast, mark }
+        Load { rows, size, work, forecast, batch, mark }
     }
 
     /// Only a request that was `served` says anything about speed: failing fast is not being fast.
@@ -302,6 +313,7 @@ impl Lane {
             executed = (modelled * self.state.calibration.factor()).min(now.since(load.mark.sent));
         }
         self.requests -= 1;
+        self.state.timeline.end(now.plus(-self.path), load.batch, self.requests == 0);
         self.state.rows -= u64::from(load.rows);
         // Sums of floats must not drift over a lane's life.
         let left = |sum: f64| if self.requests == 0 { 0.0 } else { sum.max(0.0) };

@@ -31,8 +31,9 @@ pub struct Observer {
     busy_since: Time,
     /// When a tenant with no backlog was last served ahead of one with.
     pub shared_at: Option<Time>,
-    /// When a tenant was last served whose cap sets its pace. It gains only from full batches.
-    pub thrifty_at: Option<Time>,
+    /// When full batches were last allowed before saturation: to a tenant whose cap sets its pace,
+    /// since it gains only from those, or to a plan, which weighs each batch itself.
+    pub widened_at: Option<Time>,
     /// The count and summed latency of our own requests since the last statistics.
     unreported: (f64, f64),
     outside: Average,
@@ -204,6 +205,11 @@ impl Observer {
         self.statistics_at.is_some()
     }
 
+    /// How long its latest run of work has lasted without a break.
+    pub fn busy_seconds(&self) -> f64 {
+        self.integrated_to.since(self.busy_since)
+    }
+
     pub fn bias(&self) -> f64 {
         self.error.or(0.0).max(0.0)
     }
@@ -217,8 +223,8 @@ impl Observer {
         Evidence {
             curve: self.speed.curve(),
             shape_known: self.speed.overhead().is_some(),
-            saturated: self.integrated_to.since(self.busy_since) > SATURATED_AFTER
-                || self.thrifty_at.is_some_and(|at| self.integrated_to.since(at) < SATURATED_AFTER),
+            saturated: self.busy_seconds() > SATURATED_AFTER
+                || self.widened_at.is_some_and(|at| self.integrated_to.since(at) < SATURATED_AFTER),
             shared: self.shared_at.is_some_and(|at| self.integrated_to.since(at) < SHARED_FOR),
             inferred: self.statistics_at.is_none(),
             request_size: self.request_size.or(1.0),

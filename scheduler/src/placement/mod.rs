@@ -1,5 +1,6 @@
 //! Chooses the next request of a tenant's line, and its lane. It changes nothing.
 
+mod short_line;
 mod survey;
 
 use slotmap::SlotMap;
@@ -25,6 +26,11 @@ pub enum Choice {
         lane: usize,
         migrated: bool,
         sample: bool,
+    },
+    /// A step of a plan.
+    Planned {
+        entry: Entry,
+        lane: usize,
     },
     /// The first request is not expected to meet its deadline on any lane.
     Late(Entry),
@@ -57,7 +63,9 @@ pub struct Placement<'a> {
 impl Placement<'_> {
     /// `queued` is the size of all tenants' lines together.
     pub fn choose(&self, queued: f64) -> Choice {
-        if let Some(choice) = self.choose_in_long_line(queued) {
+        if let Some(choice) =
+            self.choose_by_plan(queued).or_else(|| self.choose_in_long_line(queued))
+        {
             return choice;
         }
         let mut first_wait = None;

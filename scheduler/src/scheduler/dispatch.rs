@@ -3,6 +3,7 @@
 use super::{Permit, Scheduler, State, Timer, Tracked};
 use crate::{
     Dispatch, Event, Health, ModelId, Refusal, Request, RequestId, ServerId, Time, Wait,
+    lane::Batch,
     queue::{Class, Entry},
     tenant::Charge,
 };
@@ -14,6 +15,7 @@ const HOPE: f64 = 0.8;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Way {
     Plain,
+    Planned,
     Migration,
     Trial,
     Overdraft,
@@ -151,6 +153,7 @@ impl Scheduler {
             return self.refuse(now, id, Refusal::QueueTimeout);
         }
         let (request, state, rank) = (&tracked.request, tracked.state, tracked.rank);
+        let waited = now.since(tracked.arrived);
         let Request { model: model_id, tenant, rows, size, .. } = *request;
         let found = self.models.get(model_id).and_then(|model| model.position(server));
         let Some(position) = found else { return self.refuse(now, id, Refusal::NoModel) };
@@ -172,15 +175,21 @@ impl Scheduler {
             is_step: request.step.as_ref().is_some_and(|step| !step.start),
             is_owed: self.tenants[tenant].owed_from() <= now,
         };
+        if model.is_small() {
+            model.traffic.flow.add(now, size);
+        }
         let lane = &mut model.lanes[position];
+        if host.requests > lane.requests {
+            host.mixed_at = Some(now);
+        }
         if host.requests == 0 {
             host.overlap.wake(now);
         }
         let crowding = host.note_crowding(now);
         host.busy_instances += u32::from(lane.has_idle_instance());
-        let load = lane.start(now, rows, size, host.work_beside(lane));
-        if self.tenants[tenant].is_bound_by_cap(now) {
-            lane.note_thrift(now);
+        let load = lane.start(now, Batch::of(rows, size, waited), host.work_beside(lane));
+        if way == Way::Planned || self.tenants[tenant].is_bound_by_cap(now) {
+            lane.widen(now);
         }
         lane.overdrawn |= way == Way::Overdraft;
         host.work += load.work;

@@ -127,6 +127,9 @@ impl Scheduler {
         }
         if outcome == Outcome::Served {
             model.record_latency(now, now.since(permit.load.mark.sent));
+            model
+                .traffic
+                .add_reply(now.since(self.requests[permit.request].arrived), permit.load.size);
         }
         self.refresh_lane(now, permit.model, permit.server);
         (was_failing, executed)

@@ -7,6 +7,9 @@ use crate::{
     meter::Overlap, model::Model, tenant::Tenant,
 };
 
+/// Seconds. It outlasts the time that a job computes between its calls.
+const MIXED_FOR: f64 = 5.0;
+
 #[derive(Debug)]
 pub(crate) struct Server {
     pub(super) spec: ServerSpec,
@@ -26,6 +29,8 @@ pub(crate) struct Server {
     pub(super) claim: Option<Claim>,
     pub(super) overlap: Overlap,
     pub(super) gpus_in_use: Rate,
+    /// When it was last sent work beside another model's.
+    pub(super) mixed_at: Option<Time>,
     pub(super) hosts_trial: bool,
     /// Removed by the caller, and kept only for its work in flight.
     pub(super) retired: bool,
@@ -78,6 +83,11 @@ impl Server {
     /// Seconds per GPU of the work of other models.
     pub fn work_beside(&self, lane: &Lane) -> f64 {
         (self.work - lane.work) * self.per_gpu
+    }
+
+    /// Whether no other model has competed with `lane` of late.
+    pub fn is_devoted_to(&self, now: Time, lane: &Lane) -> bool {
+        self.requests == lane.requests && self.mixed_at.is_none_or(|at| now.since(at) > MIXED_FOR)
     }
 
     pub fn is_starving(&self) -> bool {

@@ -31,6 +31,7 @@ impl Scheduler {
             claim: None,
             overlap: Default::default(),
             gpus_in_use: Default::default(),
+            mixed_at: None,
             hosts_trial: false,
             retired: false,
         })

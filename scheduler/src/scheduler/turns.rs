@@ -165,6 +165,10 @@ impl Scheduler {
                 }
                 Turn::Taken
             }
+            Choice::Planned { entry, lane } => {
+                self.dispatch(now, entry.id, self.models[id].lanes[lane].server, Way::Planned);
+                Turn::Taken
+            }
             Choice::Late(entry) => {
                 self.models[id].queues[index].mark_late(tenant, &self.tenants[tenant], entry.rank);
                 self.requests[entry.id].waited_for = Some(Wait::Deadline);

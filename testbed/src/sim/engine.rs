@@ -16,6 +16,8 @@ use super::{
 const STATISTICS_POLL: f64 = 0.2;
 const PROBE: f64 = 0.5;
 const PROBE_TIMEOUT: f64 = 2.0;
+/// Nanoseconds. Like the gateway's, timers fire on whole milliseconds.
+const TICK: u64 = 1_000_000;
 /// Simulated seconds after the last arrival at which a request counts as waiting forever.
 const FOREVER: f64 = 3600.0;
 
@@ -38,6 +40,8 @@ struct Engine<'a> {
     agenda: BTreeMap<(Time, u64), Happening>,
     planned: u64,
     random: SmallRng,
+    /// Apart from `random`, so that every policy meets the same Poisson arrivals.
+    jitter: SmallRng,
     scheduler: Scheduler,
     models: Vec<ModelId>,
     tenants: Vec<TenantId>,
@@ -57,7 +61,7 @@ pub fn run(scenario: &Scenario) -> Outcome {
             "{} requests wait forever",
             engine.open.len()
         );
-        let timer = engine.scheduler.poll_timeout();
+        let timer = engine.scheduler.poll_timeout().map(|at| Time(at.0.next_multiple_of(TICK)));
         match engine.agenda.first_entry().filter(|next| timer.is_none_or(|at| next.key().0 < at)) {
             Some(next) => {
                 engine.now = next.key().0;
@@ -95,6 +99,7 @@ impl<'a> Engine<'a> {
             agenda,
             planned,
             random,
+            jitter: SmallRng::seed_from_u64(!scenario.seed),
             scheduler,
             models,
             tenants,
@@ -139,7 +144,7 @@ impl<'a> Engine<'a> {
 
     /// Half a round trip, give or take a tenth.
     fn one_way(&mut self, server: usize) -> f64 {
-        self.servers[server].1.spec.round_trip_ms / 2e3 * self.random.random_range(1.0..1.1)
+        self.servers[server].1.spec.round_trip_ms / 2e3 * self.jitter.random_range(1.0..1.1)
     }
 
     fn handle(&mut self, happening: Happening) {
@@ -300,7 +305,11 @@ impl<'a> Engine<'a> {
                     self.change(server, Change::Crash);
                     return self.plan(2.0, Happening::Change(server, Change::Recover));
                 }
-                (Ok(batch), life) => {
+                (Ok(mut batch), life) => {
+                    if triton.spec.overhead_ms > 0.0 {
+                        batch.seconds +=
+                            triton.spec.overhead_ms / 1e3 * self.jitter.random_range(0.75..1.25);
+                    }
                     self.plan(batch.seconds, Happening::Finish(server, life, batch))
                 }
                 (Err(Some(at)), _) => {

@@ -41,6 +41,8 @@ pub struct Server {
     pub speed: f64,
     pub gpus: u32,
     pub round_trip_ms: f64,
+    /// What the server adds to each batch whatever its GPU, give or take a quarter.
+    pub overhead_ms: f64,
     pub has_statistics: bool,
     pub has_config: bool,
     pub fixed_window: Option<u32>,
@@ -129,6 +131,7 @@ impl Server {
             speed,
             gpus: 1,
             round_trip_ms: 0.4,
+            overhead_ms: 0.0,
             has_statistics: true,
             has_config: true,
             fixed_window: None,

@@ -29,6 +29,7 @@ fn server() -> impl Strategy<Value = Server> {
                     speed,
                     gpus,
                     round_trip_ms,
+                    overhead_ms: 0.1,
                     has_statistics,
                     has_config,
                     fixed_window,
@@ -80,7 +81,7 @@ fn tenant() -> impl Strategy<Value = TenantSpec> {
     )
 }
 
-fn scenario() -> impl Strategy<Value = Scenario> {
+fn any_scenario() -> impl Strategy<Value = Scenario> {
     let change = select(vec![
         Change::Crash,
         Change::Freeze,
@@ -126,9 +127,29 @@ fn scenario() -> impl Strategy<Value = Scenario> {
         })
 }
 
+/// Half of the scenarios are made such that short lines are planned, which chance rarely allows.
+fn scenario() -> impl Strategy<Value = Scenario> {
+    (any_scenario(), any::<bool>()).prop_map(|(mut scenario, is_planned)| {
+        if is_planned {
+            scenario.settings.policy = Policy::EarliestFinish;
+            for server in &mut scenario.servers {
+                *server = Server {
+                    pool: server.pool,
+                    fixed_window: server.fixed_window,
+                    ..Server::new(server.speed)
+                };
+            }
+            for clients in &mut scenario.clients {
+                (clients.model, clients.affinity.preferred) = (0, Pools::ALL);
+            }
+        }
+        scenario
+    })
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 200, ..Default::default()
+        cases: 500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 200, ..Default::default()
     })]
 
     #[test]
