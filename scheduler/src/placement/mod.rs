@@ -90,7 +90,7 @@ impl Placement<'_> {
     /// Where the line lasts longer than an open lane takes, that lane may as well have the first
     /// request, and the full lanes need not be looked at.
     fn choose_in_long_line(&self, queued: f64) -> Option<Choice> {
-        let entry = self.line.entries().next().filter(|_| self.model.rate > 0.0)?;
+        let entry = self.line.next().filter(|_| self.model.rate > 0.0)?;
         let line_lasts = (queued.max(self.backlog) - entry.size) / self.model.rate;
         if self.model.open.len() > 1 + self.model.lanes.len() / 8
             || self.policy != Policy::EarliestFinish
@@ -105,7 +105,7 @@ impl Placement<'_> {
 
     /// The best lane for the line's only request, among those that are full of others' work.
     pub fn choose_overdraft(&self, several: bool) -> Option<usize> {
-        let entry = self.line.entries().next().filter(|_| self.policy == Policy::EarliestFinish)?;
+        let entry = self.line.next().filter(|_| self.policy == Policy::EarliestFinish)?;
         let rows = self.requests[entry.id].request.rows;
         let pools = self.usable & self.class.affinity.preferred;
         let lanes = self.model.lanes.iter().enumerate().filter(|(_, lane)| {
@@ -189,16 +189,15 @@ impl Placement<'_> {
                 && self.meets_deadline(entry, slow)
         };
         let behind = |size: f64| size / rate.max(f64::MIN_POSITIVE);
-        let line = self.line.entries();
-        let last = line.clone().next_back()?;
         let mut ahead = 0.0;
-        let mut near = line.skip(position).take(LOOKAHEAD);
-        let first = near.clone().next()?;
+        let mut near = self.line.entries().skip(position).take(LOOKAHEAD).peekable();
+        let first = *near.peek()?;
         let chosen = near.find(|&entry| {
             ahead += entry.size;
             gains(entry, behind(ahead - entry.size))
         });
         chosen.or_else(|| {
+            let last = self.line.last()?;
             // Among many lanes some full one always looks better, so the first would be passed for
             // good. It goes once it has waited for as long as it hoped to save.
             let has_waited = || gains(first, self.now.since(first.since));

@@ -1,13 +1,13 @@
 //! One tenant's requests in one queue.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
+use super::caller::{Caller, Place};
 use crate::{RequestId, Time};
 
-/// A place in line: the caller's turn, and a number that breaks ties.
-type Place = (u64, u64);
 /// The caller, the priority, and the order of arrival.
 pub type Rank = (u64, u64, u64);
 
@@ -22,31 +22,30 @@ pub struct Entry {
 }
 
 /// Callers take turns by cost, as in start-time fair queueing. Priority decides only which of a
-/// caller's requests takes the caller's next place, so nobody gains on others by it.
+/// caller's requests takes the caller's next turn, so nobody gains on others by it.
+///
+/// It is the callers that are kept in order, so a flood of requests does not make a turn dearer.
 #[derive(Debug, Default)]
 pub struct Line {
-    entries: BTreeMap<Place, Entry>,
+    /// Requests that are back from a server. They have had their turn, and go first.
+    returned: ByArrival,
+    /// The callers that wait.
+    order: BTreeSet<(Place, u64)>,
+    /// Those that wait, or whose next turn is ahead.
+    callers: HashMap<u64, Caller>,
     /// Requests predicted to miss their deadlines. They would spoil those behind them in line.
-    /// Keyed by order of arrival.
-    late: BTreeMap<u64, Entry>,
+    late: ByArrival,
+    on_time: usize,
     size: f64,
     /// The turn that is being served.
     turn: u64,
-    /// Those that wait, or whose next turn is ahead.
-    callers: HashMap<u64, Caller>,
+    /// The turn at which the line ends, and whose requests reach that far.
+    end: (u64, u64),
     /// The size at which `callers` is next cleaned.
     prune_at: usize,
 }
 
-#[derive(Debug, Default)]
-struct Caller {
-    /// By priority and order of arrival.
-    places: BTreeMap<(u64, u64), Place>,
-    next: u64,
-    /// Turns that withdrawn requests left, with their costs. The caller's next requests take them,
-    /// or a caller whose requests time out would never reach the front.
-    vacant: VecDeque<(u64, u32)>,
-}
+type ByArrival = BTreeMap<u64, Entry>;
 
 /// Why a request leaves its line.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,11 +56,12 @@ pub enum Exit {
 
 impl Line {
     pub fn len(&self) -> usize {
-        self.entries.len() + self.late.len()
+        self.on_time + self.late.len()
     }
 
-    pub fn has_only_late(&self) -> bool {
-        self.entries.is_empty()
+    /// The number of requests that are not late.
+    pub fn on_time(&self) -> usize {
+        self.on_time
     }
 
     /// The total size, without late requests.
@@ -69,49 +69,56 @@ impl Line {
         self.size
     }
 
-    /// A request that `returns` from a server has had its turn, and goes to the front.
     pub fn push(&mut self, entry: Entry, returns: bool) {
+        let (id, _, arrival) = entry.rank;
+        self.on_time += 1;
+        self.size += entry.size;
+        if returns {
+            self.returned.insert(arrival, entry);
+            return;
+        }
         if self.callers.len() > self.prune_at {
-            self.callers.retain(|_, caller| caller.next > self.turn || !caller.places.is_empty());
+            self.callers.retain(|_, caller| caller.end() > self.turn || caller.first().is_some());
             self.prune_at = 16 + 2 * self.callers.len();
         }
-        let (caller, priority, arrival) = entry.rank;
-        let caller = self.callers.entry(caller).or_default();
-        let mut place = (0, arrival);
-        if !returns {
-            caller.next = self.turn.max(caller.next);
-            let (own, paid) = caller.vacant.pop_front().unwrap_or((caller.next, 0));
-            place.0 = self.turn.max(own);
-            caller.next = (caller.next + u64::from(entry.cost)).saturating_sub(paid.into());
+        let caller = self.callers.entry(id).or_default();
+        if caller.push(entry, self.turn) {
+            self.order.insert((caller.place, id));
         }
-        // Swaps leave requests in places that were made for others.
-        while self.entries.entry(place).or_insert(entry).rank != entry.rank {
-            place.1 += 1;
+        if caller.end() >= self.end.0 {
+            self.end = (caller.end(), id);
         }
-        caller.places.insert((priority, arrival), place);
-        self.size += entry.size;
     }
 
-    pub fn remove(&mut self, (caller, priority, arrival): Rank, exit: Exit) -> Option<Entry> {
-        let caller = self.callers.get_mut(&caller);
-        let found = caller.and_then(|it| Some((it.places.remove(&(priority, arrival))?, it)));
-        let Some((place, caller)) = found else { return self.late.remove(&arrival) };
-        let first = self.entries.first_entry().filter(|first| *first.key() == place);
-        let is_first = first.is_some();
-        let entry = match first {
-            Some(first) => first.remove(),
-            None => self.entries.remove(&place)?,
-        };
-        self.size = if self.entries.is_empty() { 0.0 } else { self.size - entry.size };
-        match exit {
-            Exit::Dispatched if is_first => self.turn = self.turn.max(place.0),
-            Exit::Withdrawn if place.0 >= self.turn => {
-                caller.vacant.push_back((place.0, entry.cost))
-            }
-            _ => {}
+    pub fn remove(&mut self, rank: Rank, exit: Exit) -> Option<Entry> {
+        if let Some(late) = self.late.remove(&rank.2) {
+            return Some(late);
         }
-        if self.entries.is_empty() {
+        let entry = self.returned.remove(&rank.2).or_else(|| self.take_from_caller(rank, exit))?;
+        self.on_time -= 1;
+        self.size -= entry.size;
+        if self.on_time == 0 {
+            (self.size, self.end) = Default::default();
             self.callers.clear();
+        }
+        Some(entry)
+    }
+
+    fn take_from_caller(&mut self, rank: Rank, exit: Exit) -> Option<Entry> {
+        let (id, caller) = (rank.0, self.callers.get_mut(&rank.0)?);
+        let place = caller.place;
+        let entry = caller.remove(rank, exit)?;
+        let next = caller.first().map(|_| caller.place);
+        if next != Some(place) {
+            if self.order.first() != Some(&(place, id)) {
+                self.order.remove(&(place, id));
+            } else if self.order.pop_first().is_some() && exit == Exit::Dispatched {
+                self.turn = self.turn.max(place.0);
+            }
+            self.order.extend(next.map(|place| (place, id)));
+        }
+        if self.end.1 == id {
+            self.end.0 = next.map_or(0, |_| caller.end());
         }
         Some(entry)
     }
@@ -122,22 +129,38 @@ impl Line {
         }
     }
 
-    /// Gives the first place to the most urgent request of the caller that holds it.
-    pub fn promote(&mut self) {
-        let Some((&first, &holder)) = self.entries.first_key_value() else { return };
-        let Some(caller) = self.callers.get_mut(&holder.rank.0) else { return };
-        let Some((&most_urgent, &place)) = caller.places.first_key_value() else { return };
-        if place != first
-            && let Some(urgent) = self.entries.insert(place, holder)
-        {
-            self.entries.insert(first, urgent);
-            caller.places.insert(most_urgent, first);
-            caller.places.insert((holder.rank.1, holder.rank.2), place);
-        }
+    /// The request whose turn it is.
+    pub fn next(&self) -> Option<Entry> {
+        let returned = self.returned.first_key_value().map(|(_, entry)| *entry);
+        returned.or_else(|| self.callers.get(&self.order.first()?.1)?.first())
     }
 
-    pub fn entries(&self) -> impl DoubleEndedIterator<Item = Entry> + ExactSizeIterator + Clone {
-        self.entries.values().copied()
+    /// Those that are not late, in the order of their turns. It is meant for the first few.
+    pub fn entries(&self) -> impl Iterator<Item = Entry> {
+        let mut order = self.order.iter().peekable();
+        // The next request of each caller that has had a turn.
+        let mut begun = SmallVec::<[(Place, Entry, _); 8]>::new();
+        let in_turns = std::iter::from_fn(move || {
+            let again = (0..begun.len()).min_by_key(|&index| begun[index].0);
+            let is_sooner = |new: &&(Place, u64)| again.is_none_or(|index| new.0 < begun[index].0);
+            let ((turn, _), entry, mut rest) = match order.next_if(is_sooner) {
+                Some((place, id)) => (*place, self.callers[id].first()?, self.callers[id].rest()),
+                None => begun.swap_remove(again?),
+            };
+            if let Some(next) = rest.next() {
+                begun.push(((turn + u64::from(entry.cost), next.rank.2), next, rest));
+            }
+            Some(entry)
+        });
+        self.returned.values().copied().chain(in_turns)
+    }
+
+    /// The last that is not late. Once requests have left out of turn, it may be an earlier one.
+    pub fn last(&self) -> Option<Entry> {
+        let ids = self.order.last().map(|&(_, id)| id).into_iter().chain([self.end.1]);
+        let lasts = ids.filter_map(|id| self.callers.get(&id)?.last());
+        let last = lasts.max_by_key(|&(place, _)| place).map(|(_, entry)| entry);
+        last.or_else(|| self.returned.values().next_back().copied())
     }
 
     /// The late request with the most time left, if deadlines are alike.
@@ -147,36 +170,13 @@ impl Line {
 
     /// The request that is next, or else the late one that has waited longest.
     pub fn first(&self) -> Option<Entry> {
-        let Some(holder) = self.entries().next() else { return self.late.values().next().copied() };
-        let (_, place) = self.callers.get(&holder.rank.0)?.places.first_key_value()?;
-        self.entries.get(place).copied()
+        self.next().or_else(|| self.late.values().next().copied())
     }
 
     pub fn ids(&self) -> impl Iterator<Item = RequestId> {
-        self.entries.values().chain(self.late.values()).map(|entry| entry.id)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_request_takes_a_place_that_is_held() {
-        let entry = |priority, arrival| Entry {
-            id: RequestId::default(),
-            rank: (0, priority, arrival),
-            size: 1.0,
-            since: Time(0),
-            cost: 1,
-        };
-        let (mut line, urgent) = (Line::default(), entry(1, 2));
-        line.push(entry(9, 1), true);
-        line.push(urgent, true);
-        line.promote();
-        line.remove(urgent.rank, Exit::Dispatched);
-        line.push(urgent, true);
-        line.push(entry(9, 3), false);
-        assert_eq!(line.entries().map(|entry| entry.rank.2).collect::<Vec<_>>(), [1, 2, 3]);
+        let callers = self.order.iter().map(|(_, id)| &self.callers[id]);
+        let in_turns = callers.flat_map(|caller| caller.first().into_iter().chain(caller.rest()));
+        let others = self.returned.values().chain(self.late.values()).copied();
+        others.chain(in_turns).map(|entry| entry.id)
     }
 }

@@ -2,7 +2,10 @@
 //!
 //! Each tenant has a line, and a virtual time: its work so far, over its weight. The least goes next.
 
+mod caller;
 mod line;
+#[cfg(test)]
+mod line_tests;
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -127,7 +130,7 @@ impl Queue {
         let tier = match flow.parked_until {
             Some(_) => Tier::Capped,
             None if tenant.spec.opportunistic => Tier::Opportunistic,
-            None if flow.line.has_only_late() => Tier::Late,
+            None if flow.line.on_time() == 0 => Tier::Late,
             None => Tier::Regular,
         };
         let place = waits.then_some((tier, flow.time));
@@ -205,10 +208,6 @@ impl Queue {
 
     pub fn mark_late(&mut self, id: TenantId, tenant: &Tenant, rank: Rank) {
         self.update(id, tenant, |flow, _| flow.line.mark_late(rank));
-    }
-
-    pub fn promote(&mut self, id: TenantId) {
-        self.flows.get_mut(&id).into_iter().for_each(|flow| flow.line.promote());
     }
 
     pub fn park(&mut self, now: Time, id: TenantId, tenant: &Tenant, until: Time) {

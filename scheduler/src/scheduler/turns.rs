@@ -42,7 +42,7 @@ impl Scheduler {
     }
 
     pub(super) fn is_behind_many(&self, id: RequestId) -> bool {
-        self.line_of(id).is_some_and(|(_, line)| line.entries().len() > LONG_LINE)
+        self.line_of(id).is_some_and(|(_, line)| line.on_time() > LONG_LINE)
     }
 
     fn line_of(&self, id: RequestId) -> Option<(&Queue, &Line)> {
@@ -134,7 +134,6 @@ impl Scheduler {
             queue.park(now, tenant, &self.tenants[tenant], until);
             return Turn::Taken;
         }
-        queue.promote(tenant);
         let queue = &self.models[id].queues[index];
         let Some(line) = queue.line(tenant) else { return Turn::Passed };
         let mut placement = self.placement(now, id, queue, tenant, line);
@@ -175,7 +174,7 @@ impl Scheduler {
                 Turn::Taken
             }
             Choice::Wait { why, until } => {
-                let first = line.entries().next().map(|entry| entry.id);
+                let first = line.next().map(|entry| entry.id);
                 let is_retry = first.is_some_and(|first| !self.requests[first].tried.is_empty());
                 if let Some(first) =
                     first.filter(|_| why != Wait::FullWindows && tier != Tier::Capped)
@@ -217,7 +216,7 @@ impl Scheduler {
             Some(model.lanes[model.position(server)?].room_in_batch()).filter(|&room| room > 0)?;
         let queue = model.queues.get(index).filter(|queue| !queue.class.starts_sequence)?;
         let (_, rival) = queue.turns(Tier::Regular).find(|&(_, other)| other != tenant)?;
-        let next = |tenant| queue.line(tenant).filter(|line| !line.has_only_late())?.first();
+        let next = |tenant| queue.line(tenant)?.next();
         let (own, rivals) = (next(tenant)?.id, next(rival)?.id);
         let fits = |id: RequestId| self.requests[id].request.rows <= room;
         let may_go =
