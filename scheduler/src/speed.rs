@@ -1,5 +1,7 @@
 //! Learns how long a batch takes.
 
+use smallvec::SmallVec;
+
 use crate::{Time, average::Average};
 
 /// A batch of `size` takes `fixed + per_unit * size` seconds.
@@ -22,7 +24,7 @@ impl Curve {
 pub struct Speed {
     size: Average,
     seconds: Average,
-    buckets: Vec<Bucket>,
+    buckets: SmallVec<[Bucket; MAX_BUCKETS / 2]>,
     /// How many times slower the server is than when its first bucket was made.
     drift: Average,
     /// `fixed / per_unit`: the size at which half of a batch's time is overhead.
@@ -129,6 +131,10 @@ impl Speed {
         let flat = 100.0 * largest;
         self.overhead =
             Some(if per_unit > 0.0 { (fixed / per_unit).clamp(0.0, flat) } else { flat });
+    }
+
+    pub fn preload(&self) {
+        std::hint::black_box((self.size, self.buckets.iter().map(|bucket| bucket.index).max()));
     }
 
     pub fn overhead(&self) -> Option<f64> {

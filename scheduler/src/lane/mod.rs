@@ -6,6 +6,8 @@ mod outlook;
 mod standing;
 mod timeline;
 
+use std::hint::black_box;
+
 pub use observer::Mark;
 use observer::Observer;
 pub use standing::Standing;
@@ -178,6 +180,14 @@ impl Lane {
         if !self.measured {
             self.curve = curve;
         }
+    }
+
+    /// Reads ahead a field from each part of its state.
+    pub fn preload(&self) {
+        let state = &*self.state;
+        black_box((self.requests, self.work, state.size, state.window.size, state.spec.execution));
+        black_box((state.standing.most_requests(), state.calibration.factor()));
+        state.observer.preload();
     }
 
     pub fn fits(&self, rows: u32) -> bool {

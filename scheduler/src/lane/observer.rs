@@ -60,6 +60,11 @@ pub struct Mark {
 }
 
 impl Observer {
+    pub fn preload(&self) {
+        std::hint::black_box((self.integrated_to, self.request_size, self.error, self.warmth));
+        self.speed.preload();
+    }
+
     pub fn advance(&mut self, now: Time, (requests, size): (u32, f64)) {
         let seconds = now.since(self.integrated_to).max(0.0);
         self.integral.0 += seconds * f64::from(requests);

@@ -1,8 +1,9 @@
 //! One caller's requests in a line.
 
-use std::collections::BTreeMap;
-
-use super::{Entry, Exit, Rank};
+use super::{
+    Entry, Exit, Rank,
+    backlog::{Backlog, urgency},
+};
 
 /// A turn, and an arrival that breaks ties.
 pub type Place = (u64, u64);
@@ -11,19 +12,14 @@ pub type Place = (u64, u64);
 pub struct Caller {
     /// Of its first request.
     pub place: Place,
-    /// The most urgent. Most callers have no more than this one, and so need no tree.
+    /// The most urgent. Most callers have no more than this one, and so need no allocation.
     first: Option<Entry>,
-    rest: BTreeMap<(u64, u64), Entry>,
+    rest: Backlog,
     /// The turn that follows all of its requests.
     end: u64,
     /// The cost of those that went before their turn. Its next arrival bears it, since the ones
     /// that they passed could otherwise be put off for good.
     owed: u32,
-}
-
-/// The priority and the order of arrival.
-fn urgency(rank: Rank) -> (u64, u64) {
-    (rank.1, rank.2)
 }
 
 impl Caller {
@@ -32,11 +28,11 @@ impl Caller {
     }
 
     pub fn rest(&self) -> impl Iterator<Item = Entry> {
-        self.rest.values().copied()
+        self.rest.iter()
     }
 
     pub fn last(&self) -> Option<(Place, Entry)> {
-        let last = self.rest.last_key_value().map(|(_, last)| *last).or(self.first)?;
+        let last = self.rest.iter().next_back().or(self.first)?;
         Some(((self.end - u64::from(self.owed) - u64::from(last.cost), last.rank.2), last))
     }
 
@@ -58,7 +54,7 @@ impl Caller {
         if urgency(entry.rank) < urgency(first.rank) {
             std::mem::swap(first, &mut entry);
         }
-        self.rest.insert(urgency(entry.rank), entry);
+        self.rest.insert(entry);
         false
     }
 
@@ -67,8 +63,8 @@ impl Caller {
     pub fn remove(&mut self, rank: Rank, exit: Exit) -> Option<Entry> {
         let is_first = self.first?.rank == rank;
         let entry = match is_first {
-            true => std::mem::replace(&mut self.first, self.rest.pop_first().map(|it| it.1)),
-            false => self.rest.remove(&urgency(rank)),
+            true => std::mem::replace(&mut self.first, self.rest.pop_first()),
+            false => self.rest.remove(rank),
         }?;
         match exit {
             Exit::Withdrawn => self.end -= u64::from(entry.cost),

@@ -1,6 +1,9 @@
 //! One tenant's requests in one queue.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hint::black_box,
+};
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
@@ -133,6 +136,15 @@ impl Line {
     pub fn next(&self) -> Option<Entry> {
         let returned = self.returned.first_key_value().map(|(_, entry)| *entry);
         returned.or_else(|| self.callers.get(&self.order.first()?.1)?.first())
+    }
+
+    /// Reads ahead the next request, its caller's next, and the next caller.
+    pub fn preload(&self, request: impl FnOnce(RequestId)) -> Option<()> {
+        let mut callers = self.order.iter().map(|(_, id)| &self.callers[id]);
+        let caller = callers.next()?;
+        request(caller.first()?.id);
+        black_box((caller.rest().next(), callers.next().map(|it| (it.first(), it.end()))));
+        Some(())
     }
 
     /// Those that are not late, in the order of their turns. It is meant for the first few.

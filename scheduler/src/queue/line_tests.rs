@@ -45,6 +45,22 @@ fn going_out_of_turn_is_paid_for_but_not_by_those_that_were_passed() {
     assert_eq!(arrivals(&line), [0, 3, 1, 4, 7, 5, 6, 8]);
 }
 
+#[test]
+fn a_flood_keeps_the_order_of_its_priorities_through_withdrawals() {
+    let (mut line, mut expected) = (Line::default(), Vec::new());
+    for arrival in 0..1000 {
+        let next = entry(1, arrival * 7 % 5, arrival, 1);
+        line.push(next, false);
+        expected.push(next.rank);
+        expected.sort_unstable();
+        if arrival % 3 == 0 {
+            let index = if arrival % 2 == 0 { 0 } else { arrival as usize * 31 % expected.len() };
+            assert!(line.remove(expected.remove(index), Exit::Withdrawn).is_some());
+        }
+        assert!(line.entries().map(|entry| entry.rank).eq(expected.iter().copied()));
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()

@@ -2,6 +2,7 @@
 //!
 //! Each tenant has a line, and a virtual time: its work so far, over its weight. The least goes next.
 
+mod backlog;
 mod caller;
 mod line;
 #[cfg(test)]
@@ -102,6 +103,10 @@ impl Queue {
 
     pub fn line(&self, id: TenantId) -> Option<&Line> {
         self.flows.get(&id).map(|flow| &flow.line)
+    }
+
+    pub fn first_line(&self) -> Option<&Line> {
+        self.line(self.order.first()?.3)
     }
 
     pub fn lines(&self) -> impl Iterator<Item = (TenantId, &Line)> {

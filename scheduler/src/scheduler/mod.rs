@@ -1,6 +1,7 @@
 mod demand;
 mod dispatch;
 mod outcome;
+mod preload;
 mod quarantine;
 mod sequence;
 mod server;

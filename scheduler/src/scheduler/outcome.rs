@@ -46,6 +46,7 @@ impl Scheduler {
     ) -> (Verdict, f64) {
         let Some(permit) = self.permits.remove(id) else { return (Verdict::Discard, 0.0) };
         let Permit { request, model, server, .. } = permit;
+        self.preload(&permit);
         let (was_failing, executed) = self.release(now, &permit, outcome);
         let cost = self.close_account(now, id, &permit, outcome, executed);
         let tracked = &mut self.requests[request];
