@@ -100,6 +100,29 @@ fn priority_orders_a_callers_own_requests_and_jumps_nobody_else() {
 }
 
 #[test]
+fn a_plan_may_change_the_order_of_arrival_but_not_that_of_priority() {
+    for (priority_of_large, first) in [(1, "large"), (2, "small")] {
+        let mut rig = Rig::new(&[SERIAL, SERIAL]);
+        let occupy = |rig: &mut Rig, size: f64| {
+            [(); 2].map(|()| (rig.submit(|request| request.size = size), rig.dispatched()).1)
+        };
+        for size in [1.0, 4.0, 8.0].repeat(4) {
+            let running = occupy(&mut rig, size);
+            rig.wait(0.01 * size);
+            for dispatch in running {
+                rig.finish(dispatch, Outcome::Served);
+            }
+        }
+        let [running, _] = occupy(&mut rig, 1.0);
+        let small = rig.submit(|request| (request.size, request.priority) = (1.0, 1));
+        rig.submit(|request| (request.size, request.priority) = (8.0, priority_of_large));
+        rig.wait(0.005);
+        rig.finish(running, Outcome::Served);
+        assert_eq!(if rig.dispatched().request == small { "small" } else { "large" }, first);
+    }
+}
+
+#[test]
 fn a_large_request_waits_for_a_server_that_fits_it_and_blocks_no_small_one() {
     let mut rig = Rig::new(&[SERIAL, LaneSpec { max_batch: 64, ..SERIAL }]);
     rig.submit(|request| request.rows = 9);
