@@ -96,11 +96,11 @@ impl<'a> Planner<'a> {
         requests * cost(latency / self.knee)
     }
 
-    /// `None` means that waiting for a busy lane is best. Only `is_allowed` steps are taken.
-    pub fn next_step(&self, is_allowed: impl Fn(Step) -> bool) -> Option<Step> {
+    /// `None` means that waiting for a busy lane is best.
+    pub fn next_step(&self) -> Option<Step> {
         let steps = (0..self.requests.len())
             .flat_map(|request| (0..self.lanes.len()).map(move |lane| Step { request, lane }));
-        let mut steps = steps.filter(|&step| self.is_timely(step) && is_allowed(step)).peekable();
+        let mut steps = steps.filter(|&step| self.is_timely(step)).peekable();
         steps.peek()?;
         let costs = steps.map(|step| (self.cost_with(step), Some(step)));
         costs
@@ -225,7 +225,7 @@ mod tests {
         traffic.flow.add(Time(0), load * lanes.iter().map(|lane| lane.peak_rate).sum::<f64>());
         let requests: Vec<_> = rows.iter().map(|&rows| Batch::of(rows, rows.into(), 0.0)).collect();
         let backlog = requests.iter().map(|request| request.size).sum();
-        let step = Planner::new(Time(0), lanes, &requests, backlog, traffic).next_step(|_| true)?;
+        let step = Planner::new(Time(0), lanes, &requests, backlog, traffic).next_step()?;
         Some((step.request, step.lane))
     }
 

@@ -323,7 +323,10 @@ impl Lane {
             executed = (modelled * self.state.calibration.factor()).min(now.since(load.mark.sent));
         }
         self.requests -= 1;
-        self.state.timeline.end(now.plus(-self.path), load.batch, self.requests == 0);
+        match served || self.requests == 0 {
+            true => self.state.timeline.end(now.plus(-self.path), load.batch, self.requests == 0),
+            false => self.state.timeline.withdraw(load.batch, load.rows, load.size),
+        }
         self.state.rows -= u64::from(load.rows);
         // Sums of floats must not drift over a lane's life.
         let left = |sum: f64| if self.requests == 0 { 0.0 } else { sum.max(0.0) };

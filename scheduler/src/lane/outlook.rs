@@ -4,7 +4,7 @@ use super::Lane;
 use crate::{Execution, Time, plan::Outlook, traffic::Traffic};
 
 /// A lane's next batch is sent this many seconds early, since timers fire on whole milliseconds,
-/// and earlier by this share of a batch's time, since forecasts err.
+/// and earlier by this share of a batch's time and by one more path delay, since forecasts err.
 const LEAD: f64 = 0.002;
 const LEAD_SHARE: f64 = 0.1;
 /// Mean latencies without a break. After that it is no burst, and only throughput helps.

@@ -83,6 +83,19 @@ impl Timeline {
             self.starts_at = at.max(self.opened_at);
         }
     }
+
+    /// A request of batch `number` came back without having run, and others are still there.
+    pub fn withdraw(&mut self, number: u32, rows: u32, size: f64) {
+        let last = self.last;
+        if number == self.number && last.requests > 0 {
+            self.last = Batch {
+                requests: last.requests - 1,
+                rows: last.rows.saturating_sub(rows),
+                size: (last.size - size).max(0.0),
+                waited: last.waited - last.waited / f64::from(last.requests),
+            };
+        }
+    }
 }
 
 #[cfg(test)]
@@ -112,6 +125,17 @@ mod tests {
         assert_eq!(timeline.ends_at(CURVE), at(5.0 + 9.0));
         assert_eq!(send(&mut timeline, 4.0, 1), 3);
         assert_eq!(timeline.ends_at(CURVE), at(14.0 + 2.0));
+    }
+
+    #[test]
+    fn a_request_that_was_turned_away_leaves_the_rest_as_it_was() {
+        let mut timeline = Timeline::default();
+        send(&mut timeline, 0.0, 4);
+        let staged = [2, 3].map(|rows| send(&mut timeline, 1.0, rows));
+        timeline.withdraw(staged[0], 2, 2.0);
+        assert_eq!(timeline.ends_at(CURVE), at(5.0 + 4.0));
+        timeline.withdraw(staged[1], 3, 3.0);
+        assert_eq!(timeline.ends_at(CURVE), at(5.0));
     }
 
     #[test]

@@ -10,7 +10,7 @@ use crate::{
     ModelId, Policy, Pools, RequestId, ServerId, TenantId, Time, Wait,
     lane::Lane,
     model::Model,
-    queue::{Class, Entry, Line},
+    queue::{Entry, Line, Queue},
     scheduler::{Server, Tracked},
     tenant::Tenant,
 };
@@ -45,7 +45,7 @@ pub struct Placement<'a> {
     pub policy: Policy,
     pub model_id: ModelId,
     pub model: &'a Model,
-    pub class: Class,
+    pub queue: &'a Queue,
     pub line: &'a Line,
     /// The size of all that would rather have an open lane than wait: at least the line's.
     pub backlog: f64,
@@ -61,11 +61,8 @@ pub struct Placement<'a> {
 }
 
 impl Placement<'_> {
-    /// `queued` is the size of all tenants' lines together.
-    pub fn choose(&self, queued: f64) -> Choice {
-        if let Some(choice) =
-            self.choose_by_plan(queued).or_else(|| self.choose_in_long_line(queued))
-        {
+    pub fn choose(&self) -> Choice {
+        if let Some(choice) = self.choose_by_plan().or_else(|| self.choose_in_long_line()) {
             return choice;
         }
         let mut first_wait = None;
@@ -89,9 +86,9 @@ impl Placement<'_> {
 
     /// Where the line lasts longer than an open lane takes, that lane may as well have the first
     /// request, and the full lanes need not be looked at.
-    fn choose_in_long_line(&self, queued: f64) -> Option<Choice> {
+    fn choose_in_long_line(&self) -> Option<Choice> {
         let entry = self.line.next().filter(|_| self.model.rate > 0.0)?;
-        let line_lasts = (queued.max(self.backlog) - entry.size) / self.model.rate;
+        let line_lasts = (self.queue.size().max(self.backlog) - entry.size) / self.model.rate;
         if self.model.open.len() > 1 + self.model.lanes.len() / 8
             || self.policy != Policy::EarliestFinish
         {
@@ -107,7 +104,7 @@ impl Placement<'_> {
     pub fn choose_overdraft(&self, several: bool) -> Option<usize> {
         let entry = self.line.next().filter(|_| self.policy == Policy::EarliestFinish)?;
         let rows = self.requests[entry.id].request.rows;
-        let pools = self.usable & self.class.affinity.preferred;
+        let pools = self.usable & self.queue.class.affinity.preferred;
         let lanes = self.model.lanes.iter().enumerate().filter(|(_, lane)| {
             (several || lane.requests > self.tenant.running)
                 && lane.takes(pools, rows)
@@ -156,11 +153,11 @@ impl Placement<'_> {
                 Some(_) if !migrated => self.migrate(entry, &survey),
                 _ if survey.yields && self.tenant.spec.opportunistic => wait(Wait::SpareCapacity),
                 _ if survey.yields => wait(Wait::Share),
-                _ if self.class.starts_sequence => wait(Wait::SequenceSlot),
+                _ if self.queue.class.starts_sequence => wait(Wait::SequenceSlot),
                 _ => wait(Wait::FullWindows),
             };
         };
-        if self.policy != Policy::EarliestFinish || self.class.starts_sequence {
+        if self.policy != Policy::EarliestFinish || self.queue.class.starts_sequence {
             return send(open.lane, migrated);
         }
         let idle = self.model.lanes[open.lane].has_idle_instance();
@@ -180,7 +177,7 @@ impl Placement<'_> {
 
     /// The first request that would finish sooner on `slow` than by waiting its turn for `fast`.
     fn first_to_gain(&self, position: usize, slow: usize, fast: usize, rate: f64) -> Option<Entry> {
-        let (lane, affinity) = (&self.model.lanes[slow], self.class.affinity);
+        let (lane, affinity) = (&self.model.lanes[slow], self.queue.class.affinity);
         let gains = |entry: Entry, turn_comes_in: f64| {
             let tracked = || &self.requests[entry.id];
             self.finish(slow, entry) <= self.finish(fast, entry) + turn_comes_in
@@ -208,7 +205,7 @@ impl Placement<'_> {
 
     /// Every preferred lane is full, and there are others.
     fn migrate(&self, entry: Entry, survey: &Survey) -> Choice {
-        let due = entry.since + self.class.affinity.migrate_after;
+        let due = entry.since + self.queue.class.affinity.migrate_after;
         let (Some(away), Some(home)) = (survey.others.open, survey.preferred.any) else {
             return Choice::Wait {
                 why: Wait::PreferredPool,
@@ -218,7 +215,8 @@ impl Placement<'_> {
         if due > self.now {
             return Choice::Wait { why: Wait::PreferredPool, until: Some(due) };
         }
-        let entry = match self.policy == Policy::EarliestFinish && !self.class.starts_sequence {
+        let entry = match self.policy == Policy::EarliestFinish && !self.queue.class.starts_sequence
+        {
             true => self.first_to_gain(0, away.lane, home.lane, survey.preferred.rate),
             false => Some(entry),
         };

@@ -7,63 +7,85 @@ use crate::{
     Policy, Wait,
     lane::Batch,
     plan::{MOST_LANES, MOST_REQUESTS, Outlook, Planner, Step},
-    queue::Entry,
+    queue::{Entry, Tier},
 };
 
 /// With more requests waiting, full windows matter more than their order.
 const SHORT_LINE: usize = 2 * MOST_REQUESTS;
+/// Seconds. A timer stays until it fires, and a batch's size is only its client's claim.
+const LONGEST_PAUSE: f64 = 1.0;
 
 type PerLane<T> = SmallVec<[T; MOST_LANES]>;
 type PerRequest<T> = SmallVec<[T; MOST_REQUESTS]>;
 
 impl Placement<'_> {
-    /// `None` leaves the choice to the general rules.
-    pub(super) fn choose_by_plan(&self, queued: f64) -> Option<Choice> {
-        let is_plain = self.policy == Policy::EarliestFinish
-            && !self.class.starts_sequence
-            && !self.is_thrifty;
+    /// `None` leaves the choice to the general rules. The plan is the same whichever tenant's turn
+    /// it is, and its step may be another's.
+    pub(super) fn choose_by_plan(&self) -> Option<Choice> {
+        let is_plain = self.policy == Policy::EarliestFinish && !self.queue.class.starts_sequence;
         if !self.model.is_small() || !is_plain || self.model.waiting() > SHORT_LINE {
             return None;
         }
-        let entries: PerRequest<_> = self.line.entries().take(MOST_REQUESTS).collect();
-        let requests = self.plannable_requests(&entries)?;
+        let entries = self.plannable_entries()?;
+        let requests = self.lone_batches(&entries[..entries.len().min(MOST_REQUESTS)]);
         let (positions, lanes) =
             self.plannable_lanes(requests.iter().map(|request| request.rows).max()?)?;
         let survey = self.survey(entries[0]);
-        let is_on_time = self.meets_deadline(entries[0], survey.preferred.any?.lane);
-        if survey.yields || survey.preferred.sample.is_some() || !is_on_time {
+        // A plan knows no deadlines, so each must hold even behind all the others, on any lane.
+        let size = self.queue.size();
+        let is_pressed = entries.iter().any(|&entry| {
+            !positions.iter().all(|&lane| self.meets_deadline(Entry { size, ..entry }, lane))
+        });
+        if survey.yields || survey.preferred.sample.is_some() || is_pressed {
             return None;
         }
 
-        let planner = Planner::new(self.now, &lanes, &requests, queued, self.model.traffic);
-        let step = planner
-            .next_step(|step| self.meets_deadline(entries[step.request], positions[step.lane]));
-        if let Some(Step { request, lane }) = step {
+        let planner = Planner::new(self.now, &lanes, &requests, size, self.model.traffic);
+        if let Some(Step { request, lane }) = planner.next_step() {
             return Some(Choice::Planned { entry: entries[request], lane: positions[lane] });
         }
-        let why =
-            if lanes.iter().any(Outlook::is_due) { Wait::FasterServer } else { Wait::FullWindows };
+        let why = match lanes.iter().any(Outlook::is_due) {
+            // Those beyond the plan may have a use for that lane.
+            true if entries.len() > requests.len() => return None,
+            true => Wait::FasterServer,
+            false => Wait::FullWindows,
+        };
         // A lane that is not open has a timer of its own, or a reply to come.
         let next = lanes.iter().filter(|lane| lane.is_open && !lane.is_due());
-        let until = next.map(|lane| self.now.plus(lane.due_in + 1e-6)).min();
-        Some(self.choose_late().unwrap_or(Choice::Wait { why, until }))
+        let until = next.map(|lane| self.now.plus(lane.due_in.min(LONGEST_PAUSE) + 1e-6)).min();
+        Some(Choice::Wait { why, until })
     }
 
-    /// `None` unless they may go in any order, and to any server.
-    fn plannable_requests(&self, entries: &[Entry]) -> Option<PerRequest<Batch>> {
-        let priority = entries.first()?.rank.1;
-        if self.line.entries().any(|entry| entry.rank.1 != priority) {
-            return None;
+    /// All that wait for the model, tenant by tenant, if they may go in any order and to any server.
+    /// One that went by the general rules would take the room that the others are waiting to use.
+    fn plannable_entries(&self) -> Option<SmallVec<[Entry; SHORT_LINE]>> {
+        let mut entries = SmallVec::new();
+        for (_, id) in self.queue.turns(Tier::Regular) {
+            let (tenant, line) = (&self.tenants[id], self.queue.line(id)?);
+            if tenant.is_bound_by_cap(self.now) || tenant.capped_until(self.now).is_some() {
+                return None;
+            }
+            let priority = line.next()?.rank.1;
+            for entry in line.entries() {
+                if entry.rank.1 != priority || !self.requests[entry.id].tried.is_empty() {
+                    return None;
+                }
+                entries.push(entry);
+            }
         }
-        let (mut requests, mut waited) = (PerRequest::new(), 0.0);
+        let owes_one = self.queue.first_owed(self.now).is_some() && self.line.len() < entries.len();
+        (entries.len() == self.model.waiting() && !owes_one).then_some(entries)
+    }
+
+    fn lone_batches(&self, entries: &[Entry]) -> PerRequest<Batch> {
+        let (mut batches, mut waited) = (PerRequest::new(), 0.0);
         for entry in entries.iter().rev() {
-            let tracked = Some(&self.requests[entry.id]).filter(|it| it.tried.is_empty())?;
-            // As urgent as any behind it, so that callers' turns count for more than age.
+            // As urgent as any behind it, so that turns count for more than age.
             waited = self.now.since(entry.since).max(waited);
-            requests.push(Batch::of(tracked.request.rows, entry.size, waited));
+            batches.push(Batch::of(self.requests[entry.id].request.rows, entry.size, waited));
         }
-        requests.reverse();
-        Some(requests)
+        batches.reverse();
+        batches
     }
 
     /// The positions and outlooks of the lanes that take `rows`, if there is a choice and all have one.
@@ -73,7 +95,7 @@ impl Placement<'_> {
             if !lane.takes(self.usable, rows) {
                 continue;
             }
-            let is_preferred = self.class.affinity.preferred.contains(lane.pool);
+            let is_preferred = self.queue.class.affinity.preferred.contains(lane.pool);
             if !is_preferred || !self.servers[lane.server].is_devoted_to(self.now, lane) {
                 return None;
             }

@@ -61,7 +61,10 @@ impl Placement<'_> {
     }
 
     fn survey_shortlist(&self, entry: Entry) -> Option<Survey> {
-        if self.policy != Policy::EarliestFinish || self.class.starts_sequence || self.is_thrifty {
+        if self.policy != Policy::EarliestFinish
+            || self.queue.class.starts_sequence
+            || self.is_thrifty
+        {
             return None;
         }
         let mut survey = self.survey_of(entry, shortlist::of(self.model)?);
@@ -70,7 +73,7 @@ impl Placement<'_> {
         // A request waits only after every open lane has been looked at, and the model's rate is
         // the line's only if all of its pools are the line's too.
         let may_wait = shortlist::has_all_open(self.model)
-            && pools & self.class.affinity.preferred == self.model.pools;
+            && pools & self.queue.class.affinity.preferred == self.model.pools;
         let is_settled = if may_wait {
             let open_rate: f64 =
                 self.model.open_positions().map(|lane| self.model.lanes[lane].rate).sum();
@@ -92,7 +95,7 @@ impl Placement<'_> {
 
     pub(super) fn survey_of(&self, entry: Entry, lanes: impl Iterator<Item = usize>) -> Survey {
         let tracked = &self.requests[entry.id];
-        let class = self.class;
+        let class = self.queue.class;
         let rows = self.model.rows_to_fit(tracked.request.rows, class.affinity.allowed);
         let may_sample = self.policy == Policy::EarliestFinish
             && !class.starts_sequence
@@ -147,7 +150,7 @@ impl Placement<'_> {
 
     /// The best open lane, outside the preferred pools, whose server has a GPU to spare.
     fn best_starving(&self, entry: Entry, rows: u32) -> Option<Offer> {
-        let (class, tried) = (self.class, &self.requests[entry.id].tried);
+        let (class, tried) = (self.queue.class, &self.requests[entry.id].tried);
         let lanes = self.model.lanes.iter().enumerate().filter(|(_, lane)| {
             lane.open
                 && !lane.ejected
@@ -175,7 +178,7 @@ impl Placement<'_> {
         let count = self.model.lanes.len();
         let turn = || ((index + count - self.model.turn % count) % count) as f64;
         match self.policy {
-            _ if self.class.starts_sequence => {
+            _ if self.queue.class.starts_sequence => {
                 let slots = lane.state.spec.sequences.map_or(1, |spec| spec.slots.max(1));
                 f64::from(lane.state.sequences + 1) / f64::from(slots)
             }

@@ -100,8 +100,8 @@ fn priority_orders_a_callers_own_requests_and_jumps_nobody_else() {
 }
 
 #[test]
-fn a_plan_may_change_the_order_of_arrival_but_not_that_of_priority() {
-    for (priority_of_large, first) in [(1, "large"), (2, "small")] {
+fn a_plan_lets_a_large_request_pass_a_small_one_unless_that_is_urgent() {
+    for (priority, seconds, passes) in [(2, 60.0, true), (1, 60.0, false), (2, 0.1, false)] {
         let mut rig = Rig::new(&[SERIAL, SERIAL]);
         let occupy = |rig: &mut Rig, size: f64| {
             [(); 2].map(|()| (rig.submit(|request| request.size = size), rig.dispatched()).1)
@@ -113,12 +113,12 @@ fn a_plan_may_change_the_order_of_arrival_but_not_that_of_priority() {
                 rig.finish(dispatch, Outcome::Served);
             }
         }
-        let [running, _] = occupy(&mut rig, 1.0);
-        let small = rig.submit(|request| (request.size, request.priority) = (1.0, 1));
-        rig.submit(|request| (request.size, request.priority) = (8.0, priority_of_large));
+        let ([running, _], deadline) = (occupy(&mut rig, 1.0), Some(rig.now.plus(seconds)));
+        let small = rig.submit(|r| (r.size, r.priority, r.finish_by) = (1.0, priority, deadline));
+        let large = rig.submit(|r| (r.size, r.priority) = (8.0, 2));
         rig.wait(0.005);
         rig.finish(running, Outcome::Served);
-        assert_eq!(if rig.dispatched().request == small { "small" } else { "large" }, first);
+        assert_eq!(rig.dispatched().request, if passes { large } else { small });
     }
 }
 

@@ -104,7 +104,7 @@ impl Scheduler {
             policy: self.settings.policy,
             model_id: id,
             model: &self.models[id],
-            class: queue.class,
+            queue,
             line,
             backlog: line.size(),
             tenant_id: tenant,
@@ -142,7 +142,7 @@ impl Scheduler {
         if last {
             placement.backlog = placement.backlog.max(queue.size());
         }
-        match placement.choose(queue.size()) {
+        match placement.choose() {
             Choice::Send { entry, lane, migrated, sample } => {
                 let model = &mut self.models[id];
                 let server = model.lanes[lane].server;

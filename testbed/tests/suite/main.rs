@@ -2,6 +2,7 @@
 
 mod invariants;
 mod limits;
+mod planning;
 mod runs;
 mod scheduling;
 mod sharing;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use testbed::sim::{Arrivals::*, Change, Clients, End, Model, Scenario, Server, run};
 use tidegate_scheduler::{Affinity, Policy, Pools, Refusal};
 
-fn scenario(model: Model, speeds: &[f64], clients: Clients, seconds: f64) -> Scenario {
+pub fn scenario(model: Model, speeds: &[f64], clients: Clients, seconds: f64) -> Scenario {
     let servers = speeds.iter().copied().map(Server::new).collect();
     Scenario {
         models: vec![model],
@@ -47,45 +47,6 @@ fn a_mixed_pool_has_half_the_tail_of_least_request() {
         (format!("{speeds:?} at {ours:.1} ms"), ours / run(&scenario).latency_ms(99.0, 2.0))
     });
     assert_all("p99 over least-request's", figures.into(), |ratio| ratio < 0.55);
-}
-
-#[test]
-fn a_mixed_pool_has_a_shorter_tail_than_windows_tuned_by_hand() {
-    let cases = [
-        (Model::batched(2.0, 2.0, 64), vec![1.0, 2.0, 4.0], 154.0, 31),
-        (Model::batched(8.0, 1.0, 64), vec![1.0, 1.0, 2.5], 125.0, 40),
-        (Model::batched(30.0, 0.5, 64), vec![1.0, 2.0, 4.0], 230.0, 16),
-    ];
-    for (model, speeds, rate, rows) in cases {
-        let mut scenario = scenario(model, &speeds, Clients::new(Poisson(rate), 1..=rows), 200.0);
-        scenario.servers.iter_mut().for_each(|server| server.overhead_ms = 1.5);
-        let tails = |scenario: &Scenario| {
-            let outcome = run(scenario);
-            [99.0, 99.9].map(|percentile| outcome.latency_ms(percentile, 2.0))
-        };
-        let ours = tails(&scenario);
-        scenario.settings.policy = Policy::LeastRequest;
-        for scale in [0.25, 0.5, 1.0] {
-            for server in &mut scenario.servers {
-                server.fixed_window = Some((scale * server.speed * f64::from(rows)) as u32);
-            }
-            let tuned = tails(&scenario);
-            println!("{speeds:?}: {ours:.1?} against {tuned:.1?}");
-            assert!(ours[0] < 0.9 * tuned[0], "p99 of {speeds:?}");
-            assert!(ours[1] < 1.05 * tuned[1], "p99.9 of {speeds:?}");
-        }
-    }
-}
-
-#[test]
-fn a_few_jobs_without_pauses_get_full_batches() {
-    let clients = Clients::new(Closed(20, 0.0), 1..=1);
-    let mut scenario = scenario(Model::batched(4.0, 10.0, 256), &[1.0, 4.0], clients, 20.0);
-    scenario.servers.iter_mut().for_each(|server| server.overhead_ms = 1.5);
-    let ours = run(&scenario).rows_per_second(4.0..20.0);
-    scenario.settings.policy = Policy::LeastRequest;
-    let at_once = run(&scenario).rows_per_second(4.0..20.0);
-    assert_all("over sending at once", vec![(String::new(), ours / at_once)], |it| it > 0.97);
 }
 
 #[test]
