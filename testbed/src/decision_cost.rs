@@ -49,7 +49,7 @@ pub fn run(repeats: u16, json: bool) {
     }
 }
 
-/// With nothing `waiting`, every lane is open, which is the most that placement must compare.
+/// With nothing `waiting`, every lane is open.
 fn measure(size: Size) -> Duration {
     let (mut scheduler, mut random, mut now) =
         (Scheduler::default(), SmallRng::seed_from_u64(1), Time(0));

@@ -21,9 +21,10 @@ def measure(run: Run) -> None:
         each size. A decision is one arrival, one finish and the dispatch that follows. As many
         decisions as are timed go before them, as a warm-up.
 
-        With nothing waiting, every server has room but runs other models, which is the most that
-        placement must compare. With a long queue, the time goes to waiting for memory. Huge pages
-        shorten that, but are off by default, because idle connections take more memory in them."""
+        With nothing waiting, every server has room but runs other models. With 1,000 waiting, the
+        lines are short, so the full servers are compared as well. With a long queue, the time goes
+        to waiting for memory. Huge pages shorten that, but are off by default, because idle
+        connections take more memory in them."""
     result.columns = {"waiting": "Requests waiting", "us": "µs per decision"}
     result.plots = PLOTS
 
