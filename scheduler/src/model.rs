@@ -20,6 +20,7 @@ pub struct Model {
     index: SecondaryMap<ServerId, usize>,
     /// The servers whose lanes are open.
     pub open: Vec<ServerId>,
+    pub declined: shortlist::Declined,
     /// Size per second of all lanes together.
     pub rate: f64,
     /// The same for the average instance.

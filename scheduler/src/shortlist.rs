@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
 
-use crate::{ServerId, lane::Lane, model::Model};
+use crate::{ServerId, lane::Lane, model::Model, placement::LOOKAHEAD, queue::LONG_LINE};
 
 /// Pools up to this size are looked at whole.
 const SMALL_POOL: usize = 32;
@@ -49,4 +49,26 @@ pub fn good_enough(model: &Model, size: f64) -> f64 {
     let lanes = model.fastest_servers.iter().filter_map(|&server| model.position(server));
     let least = lanes.map(|lane| model.lanes[lane].alone().seconds(size)).reduce(f64::min);
     least.map_or(0.0, |least| least * (1.0 + SLACK_SHARE) + SLACK_SECONDS)
+}
+
+/// The open lanes that no waiting request wanted, when they were last offered.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Declined {
+    count: usize,
+    newest: Option<ServerId>,
+    turn: usize,
+}
+
+impl Declined {
+    pub fn all_open(model: &Model) -> Declined {
+        Declined { count: model.open.len(), newest: model.open.last().copied(), turn: model.turn }
+    }
+
+    /// Whether a large pool has just these open, and they have seen the front of its long line.
+    pub fn still_holds(self, model: &Model) -> bool {
+        model.lanes.len() > SMALL_POOL
+            && (self.count, self.newest) == (model.open.len(), model.open.last().copied())
+            && model.turn - self.turn < LOOKAHEAD
+            && model.waiting() > LONG_LINE
+    }
 }

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// How far into the line a lane looks for a request that suits it.
-const LOOKAHEAD: usize = 8;
+pub const LOOKAHEAD: usize = 8;
 /// A request keeps its place in line while it has this many times the time that it should need.
 const DEADLINE_MARGIN: f64 = 2.0;
 

@@ -16,6 +16,8 @@ use slotmap::SlotMap;
 
 use crate::{Affinity, Pools, RequestId, TenantId, Time, tenant::Tenant};
 
+/// One more request in a line of this length changes nothing about where its requests should go.
+pub const LONG_LINE: usize = 256;
 /// Seconds of work that a tenant may catch up on, if its line ran empty while it had work running.
 const MAX_LAG: f64 = 0.25;
 /// Seconds of work for other queues that count toward one turn in this one. So a tenant that is

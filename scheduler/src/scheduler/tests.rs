@@ -123,6 +123,20 @@ fn a_plan_lets_a_large_request_pass_a_small_one_unless_that_is_urgent() {
 }
 
 #[test]
+fn a_server_that_a_long_line_cannot_use_takes_other_work_at_once() {
+    let mut rig =
+        Rig::new(&[[LaneSpec { max_batch: 64, ..SERIAL }; 40].as_slice(), &[SERIAL]].concat());
+    rig.submit(|request| request.rows = 9);
+    let first = rig.dispatched();
+    (0..400).for_each(|_| _ = rig.submit(|request| request.rows = 9));
+    assert_eq!(rig.events().len(), 39);
+    rig.finish(first, Outcome::Served);
+    assert_eq!(rig.dispatched().server, first.server);
+    rig.submit(|_| {});
+    assert_eq!(rig.dispatched().server, rig.servers[40]);
+}
+
+#[test]
 fn a_large_request_waits_for_a_server_that_fits_it_and_blocks_no_small_one() {
     let mut rig = Rig::new(&[SERIAL, LaneSpec { max_batch: 64, ..SERIAL }]);
     rig.submit(|request| request.rows = 9);

@@ -3,15 +3,14 @@
 use super::{Scheduler, State, Timer, Tracked, dispatch::Way};
 use crate::{
     ModelId, Policy, Pools, Request, RequestId, ServerId, TenantId, Time, Wait,
+    model::Model,
     placement::{Choice, Placement},
-    queue::{Line, Queue, Tier},
+    queue::{LONG_LINE, Line, Queue, Tier},
+    shortlist::Declined,
 };
 
 /// How many regular tenants are tried, when those before them have reasons of their own to wait.
 const TURNS: usize = 3;
-
-/// One more request in a line of this length changes nothing about where its requests should go.
-const LONG_LINE: usize = 256;
 
 /// What came of offering a tenant its turn.
 #[derive(PartialEq)]
@@ -26,7 +25,13 @@ enum Turn {
 impl Scheduler {
     /// Dispatches all that can be dispatched of one model.
     pub(super) fn pump(&mut self, now: Time, id: ModelId) {
+        let is_declined = |model: &Model| model.declined.still_holds(model);
+        let has_news = self.models.get(id).is_some_and(|model| !is_declined(model));
         while let Some(model) = self.models.get_mut(id).filter(|model| !model.open.is_empty()) {
+            // A lane has opened and been filled, which changes nothing for the others.
+            if has_news && is_declined(model) {
+                break;
+            }
             model.yielders.clear();
             for queue in &mut model.queues {
                 queue.refresh(now, &self.tenants, model.pools & queue.class.affinity.allowed);
@@ -35,9 +40,13 @@ impl Scheduler {
                 model.queues.sort_by_key(|queue| queue.urgency(now));
             }
             if !(0..model.queues.len()).any(|queue| self.advance_queue(now, id, queue)) {
-                let unparks_at = self.models[id].queues.iter().filter_map(Queue::unparks_at).min();
-                return self.wake_at(now, id, unparks_at);
+                self.models[id].declined = Declined::all_open(&self.models[id]);
+                break;
             }
+        }
+        let queues = self.models.get(id).filter(|it| !it.open.is_empty()).map(|it| &it.queues);
+        if let Some(at) = queues.into_iter().flatten().filter_map(Queue::unparks_at).min() {
+            self.wake_at(now, id, Some(at));
         }
     }
 
