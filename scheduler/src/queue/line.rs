@@ -156,7 +156,10 @@ impl Line {
             let again = (0..begun.len()).min_by_key(|&index| begun[index].0);
             let is_sooner = |new: &&(Place, u64)| again.is_none_or(|index| new.0 < begun[index].0);
             let ((turn, _), entry, mut rest) = match order.next_if(is_sooner) {
-                Some((place, id)) => (*place, self.callers[id].first()?, self.callers[id].rest()),
+                Some((place, id)) => {
+                    let caller = &self.callers[id];
+                    (*place, caller.first()?, caller.rest())
+                }
                 None => begun.swap_remove(again?),
             };
             if let Some(next) = rest.next() {

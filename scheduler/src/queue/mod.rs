@@ -107,10 +107,6 @@ impl Queue {
         self.flows.get(&id).map(|flow| &flow.line)
     }
 
-    pub fn first_line(&self) -> Option<&Line> {
-        self.line(self.order.first()?.3)
-    }
-
     pub fn lines(&self) -> impl Iterator<Item = (TenantId, &Line)> {
         self.order.iter().map(|&(.., id)| (id, &self.flows[&id].line))
     }

@@ -6,15 +6,14 @@
 use std::hint::black_box;
 
 use super::{Permit, Scheduler, Tracked};
-use crate::queue::Queue;
 
 impl Scheduler {
     pub(super) fn preload(&self, permit: &Permit) -> Option<()> {
         let model = &self.models[permit.model];
-        let line = model.queues.first().and_then(Queue::first_line);
+        let line = model.queues.first().and_then(|queue| queue.lines().next());
         model.lanes[model.position(permit.server)?].preload();
         self.requests[permit.request].preload();
-        line?.preload(|id| self.requests[id].preload())
+        line?.1.preload(|id| self.requests[id].preload())
     }
 }
 
