@@ -6,7 +6,7 @@
  * @typedef {{kind: string, message: string}} Warning
  * @typedef {{at: number, requests_per_second: number, errors_per_second: number, latency_ms: Percentiles | null}} Step
  * @typedef {{
- *   name: string, requests: number, seconds: number, requests_per_second: number,
+ *   name: string, requests: number, unmeasured: {served: number, failed: number}, seconds: number, requests_per_second: number,
  *   requests_per_second_ci95: number | null, items_per_second: number, round_trip_ms: number | null,
  *   events_per_second: number | null, unloaded_events_per_second: number | null,
  *   sent_mb_per_second: number, received_mb_per_second: number,
@@ -52,6 +52,8 @@ const capital = (/** @type {string} */ text) => text.charAt(0).toUpperCase() + t
 const levelName = (/** @type {{unit: string, load: number}} */ { unit, load }) =>
   ({ jobs: load === 1 ? "1 job" : `${plain(load)} jobs`, rate: `${plain(load)} requests/s` })[unit] ?? `${unit} ${plain(load)}`;
 const failures = (/** @type {View} */ view) => view.errors.reduce((sum, { count }) => sum + count, 0);
+/** Since the level's start, like its failures. */
+const sent = (/** @type {View} */ view) => failures(view) + view.requests + view.unmeasured.served;
 const share = (/** @type {number} */ part, /** @type {number} */ whole) =>
   (part / (whole || 1)).toLocaleString("en-US", { style: "percent", maximumSignificantDigits: 3 });
 const optional = (/** @type {number | null} */ value) => (value === null ? null : figure(value));
@@ -159,7 +161,7 @@ function showSweep(chosen) {
   const loads = linearAxis(LOADS[unit], levels.map(({ load }) => load), { isWhole: unit === "jobs" || unit === "concurrency" });
   const rates = [series("Served", "blue", "requests/s", (view, x) => ({ x, y: view.requests_per_second, dy: view.requests_per_second_ci95 ?? 0 }))];
   if (levels.some(({ all }) => all.errors.length > 0)) {
-    rates.push(series("Failed", "red dashed", "requests/s", (view, x) => ({ x, y: view.seconds && failures(view) / view.seconds })));
+    rates.push(series("Failed", "red dashed", "requests/s", (view, x) => ({ x, y: view.seconds && (failures(view) - view.unmeasured.failed) / view.seconds })));
   }
   plot("throughput-load", "Throughput against load", rates, loads, linearAxis("Requests/s", reach(rates, "y")));
 
@@ -296,12 +298,12 @@ function isOpenLoop(level, view) {
 /** @param {Level} level @param {View} view @param {string} scope */
 function showView(level, view, scope) {
   byId("level-title").textContent = `At ${levelName(level)}${view === level.all ? "" : `, ${scope}`}`;
-  const [small, failed] = [(/** @type {string} */ text) => html("small", {}, text), failures(view)];
+  const [small, failed, early] = [(/** @type {string} */ text) => html("small", {}, text), failures(view), view.unmeasured.failed];
   describe("tiles", [
     ["Requests/s", figure(view.requests_per_second), " ", small(interval(view))],
     ["Median latency", latency(view, "p50"), " ", small("ms")],
     ["p99 latency", latency(view, "p99"), " ", small("ms")],
-    ["Failed", plain(failed), " ", small(`of ${plain(failed + view.requests)}`)],
+    ["Failed", plain(failed), " ", small(`of ${plain(sent(view))}${early > 0 ? `, ${plain(early)} before the measured time` : ""}`)],
     ["Round trip", figure(view.round_trip_ms), " ", small("ms")],
     ["Sent", figure(view.sent_mb_per_second), " ", small("MB/s")],
   ]);
@@ -330,7 +332,7 @@ function showView(level, view, scope) {
   table("errors-table", "Errors by cause", view.errors.toSorted((a, b) => b.count - a.count), [
     ["Cause", ({ cause }) => cause],
     ["Requests", ({ count }) => plain(count)],
-    ["Of all", ({ count }) => share(count, failed + view.requests)],
+    ["Of all", ({ count }) => share(count, sent(view))],
     ["p50 ms", ({ latency_ms }) => figure(latency_ms.p50)],
     ["p99 ms", ({ latency_ms }) => figure(latency_ms.p99)],
     ["Example", ({ example }) => example, "words"],

@@ -81,8 +81,9 @@ impl Sweep {
 
 impl Goal {
     pub fn is_met(self, summary: &Summary) -> bool {
+        // A warm-up may still suffer from the level before it.
         let is_healthy = summary.requests > 0
-            && summary.error_share() <= TOLERATED_ERRORS
+            && summary.measured_error_share() <= TOLERATED_ERRORS
             && !summary.has_warning(WarningKind::QueueGrowing);
         is_healthy
             && match self {

@@ -20,7 +20,7 @@ use super::{
     outputs::OutputFlags,
 };
 use crate::{
-    engine::{Session, Site, WRONG_OUTPUT},
+    engine::{Session, Site, UNFINISHED, WRONG_OUTPUT},
     output::{export::Export, live::Live, text},
     plan::{
         Plan, Protocol,
@@ -195,8 +195,7 @@ impl MeasureCommand {
             };
             let measured = measure(amount, &show).await;
             bar.finish_and_clear();
-            let Some(parts) = measured?.filter(|parts| parts.iter().any(|part| part.seconds > 0.0))
-            else {
+            let Some(parts) = measured?.filter(|parts| parts.iter().any(has_findings)) else {
                 break;
             };
             live.update(load, parts.iter(), true);
@@ -254,11 +253,17 @@ impl MeasureCommand {
     }
 }
 
+/// A level that was stopped in its warm-up may still have seen the server fail.
+fn has_findings(part: &Part) -> bool {
+    part.seconds > 0.0 || part.tally.errors.keys().any(|cause| cause != UNFINISHED)
+}
+
 fn progress(sites: &[Vec<Part>]) -> String {
     let parts = || sites.iter().flatten();
     let served: f64 = parts().map(|part| part.tally.histogram_us.count() as f64).sum();
     let failed: f64 = parts().map(|part| part.tally.failed() as f64).sum();
     match parts().map(|part| part.seconds).fold(0.0, f64::max) {
+        0.0 if failed > 0.0 => format!("warming up, {failed} failed"),
         0.0 => "warming up".into(),
         seconds => format!("{served} served and {failed} failed in {seconds:.0} s"),
     }

@@ -75,7 +75,7 @@ pub fn warnings(part: &Part, busy: f64, open_span: Option<f64>) -> Vec<Warning> 
         );
         warn(WarningKind::GeneratorLimited, message);
     }
-    let offered = (tally.histogram_us.count() + tally.failed()) as f64;
+    let offered = (tally.histogram_us.count() + tally.failed_in_measured_time()) as f64;
     let is_full = tally.errors.contains_key(NOT_SENT);
     let growth = open_span.and_then(|seconds| tally.timeline.steady_growth(part.from, seconds));
     if is_full || growth.is_some_and(|growth| growth as f64 > (0.02 * offered).max(10.0)) {

@@ -16,8 +16,9 @@ pub const KEPT_WINDOWS: usize = 3;
 
 #[derive(Default)]
 pub struct Recorder {
-    /// Whatever was due before the first is warm-up.
     windows: VecDeque<Window>,
+    /// Whatever was due before the first of them.
+    earlier: Tally,
     /// The end of the last window, once it is known.
     until: Option<f64>,
     pub in_flight: u64,
@@ -70,8 +71,10 @@ pub struct Reading {
 
 impl Recorder {
     pub fn open_window(&mut self, from: f64) {
-        if self.windows.len() == KEPT_WINDOWS {
-            self.windows.pop_front();
+        if self.windows.len() == KEPT_WINDOWS
+            && let Some(oldest) = self.windows.pop_front()
+        {
+            self.earlier.merge(&oldest.tally.into_unmeasured());
         }
         self.windows.push_back(Window { from, ..Window::default() });
     }
@@ -114,8 +117,13 @@ impl Recorder {
                 window.step(ended, in_flight).interval.finished += 1;
             }
         }
-        if let Some(window) = self.window_at(sample.due) {
-            window.count(&sample, ended, in_flight);
+        match (self.window_at(sample.due), &sample.outcome) {
+            (Some(window), _) => window.count(&sample, ended, in_flight),
+            (None, Ok(_)) => self.earlier.unmeasured.served += 1,
+            (None, Err(failure)) => {
+                self.earlier.unmeasured.failed += 1;
+                count_failure(&mut self.earlier, failure, sample.latency);
+            }
         }
     }
 
@@ -129,13 +137,13 @@ impl Recorder {
     /// Counts in the first window even if it came before, since its job stays away throughout.
     pub fn record_lost_job(&mut self, failure: &Failure, latency: Duration) {
         if let Some(window) = self.windows.back_mut() {
-            window.count_failure(failure, latency);
+            count_failure(&mut window.tally, failure, latency);
         }
     }
 
-    /// The kept windows as one, with the measured time's start and length so far.
+    /// The kept windows as one, with all failures, and the measured time's start and length so far.
     pub fn total(&mut self, now: f64, with_timeline: bool) -> (Tally, f64, f64) {
-        let mut total = Tally::default();
+        let mut total = self.earlier.clone();
         for window in &mut self.windows {
             total.merge(&window.tally);
             if with_timeline {
@@ -169,14 +177,6 @@ impl Window {
         }
     }
 
-    fn count_failure(&mut self, failure: &Failure, latency: Duration) {
-        let errors = self.tally.errors.slot(&failure.cause);
-        errors.histogram_us.record(latency);
-        if errors.example.is_empty() {
-            errors.example = tidegate_protos::text::printable(&failure.message);
-        }
-    }
-
     fn count(&mut self, sample: &Sample, ended: f64, in_flight: u64) {
         if let Some(lag) = sample.lag {
             self.tally.lag_us.record(lag);
@@ -186,7 +186,7 @@ impl Window {
             Ok(success) => success,
             Err(failure) => {
                 step.interval.errors += 1;
-                return self.count_failure(failure, latency);
+                return count_failure(&mut self.tally, failure, latency);
             }
         };
         step.latencies.record(latency);
@@ -207,6 +207,14 @@ impl Window {
             pool.histogram_us.record(latency);
             pool.items += success.counts.items;
         }
+    }
+}
+
+fn count_failure(tally: &mut Tally, failure: &Failure, latency: Duration) {
+    let errors = tally.errors.slot(&failure.cause);
+    errors.histogram_us.record(latency);
+    if errors.example.is_empty() {
+        errors.example = tidegate_protos::text::printable(&failure.message);
     }
 }
 
@@ -263,7 +271,29 @@ mod tests {
     }
 
     #[test]
-    fn only_the_last_three_windows_count() {
+    fn every_failure_counts_whenever_it_was_due() {
+        let (mut recorder, failure) = (Recorder::default(), Failure::new("UNAVAILABLE", "down"));
+        let fail = |recorder: &mut Recorder, due| {
+            let latency = Duration::from_millis(1);
+            recorder.record(Sample { due, latency, lag: None, outcome: Err(&failure) });
+        };
+        fail(&mut recorder, 0.0);
+        served(&mut recorder, 0.0, 0.5);
+        for window in 1..=5 {
+            recorder.open_window(window.into());
+            fail(&mut recorder, window.into());
+            served(&mut recorder, window.into(), 0.5);
+        }
+        // It ends after its window was dropped.
+        fail(&mut recorder, 1.5);
+        let tally = recorder.total(6.0, true).0;
+        assert_eq!((tally.failed(), tally.failed_in_measured_time()), (7, 3));
+        assert_eq!((tally.histogram_us.count(), tally.unmeasured.served.0), (3, 3));
+        assert_eq!(tally.errors["UNAVAILABLE"].example, "down");
+    }
+
+    #[test]
+    fn only_the_last_three_windows_give_latency_and_throughput() {
         let mut recorder = Recorder::default();
         for window in 0..5 {
             recorder.open_window(window.into());

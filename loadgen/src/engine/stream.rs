@@ -26,7 +26,8 @@ use crate::{
 
 /// The cause of replies that differ from the expected outputs.
 pub const WRONG_OUTPUT: &str = "wrong output";
-const UNFINISHED: &str = "unfinished";
+/// The cause of requests that were still open when the run ended.
+pub const UNFINISHED: &str = "unfinished";
 
 /// How long the end of a sequence is still awaited when nothing else is.
 const LAST_STEP: Duration = Duration::from_secs(1);

@@ -69,6 +69,7 @@ fn view(name: &str, summary: &Summary) -> Value {
     let mut view = json!(summary);
     view["name"] = name.into();
     view["errors"] = errors.collect();
+    view["unmeasured"] = json!(summary.unmeasured);
     view["pools"] = pools.collect();
     view["service_histogram_us"] = json!(tally.service_us);
     view["timeline"] = json!({ "step_seconds": step, "points": points.collect::<Value>() });

@@ -8,6 +8,7 @@ use crate::result::{
     Found, Label, Level, Results,
     latencies::Latencies,
     summary::{Percentiles, Summary},
+    tally::Unmeasured,
 };
 
 const BAR_WIDTH: f64 = 40.0;
@@ -41,6 +42,10 @@ pub fn level(level: &Level, percentile: Option<f64>) -> String {
         "requests",
         format!("{} served, {} failed, in {:.1} s", all.requests, all.tally.failed(), all.seconds),
     );
+    if all.unmeasured.failed.0 > 0 {
+        let Unmeasured { served, failed } = all.unmeasured;
+        line("earlier", format!("{failed} of those failed before the measured time, and {served} more were served"));
+    }
     let interval =
         all.requests_per_second_ci95.map_or(String::new(), |half| format!(" ± {half:.1}"));
     let (requests, items, sent) =

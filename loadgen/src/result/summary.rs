@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{
     Part, ServerTimes, Warning, WarningKind,
     latencies::Latencies,
-    tally::{Count, Tally},
+    tally::{Count, Tally, Unmeasured},
 };
 
 /// Parts that share less of their time than this did not load the server together.
@@ -17,6 +17,8 @@ const OVERLAP: f64 = 0.9;
 pub struct Summary {
     pub requests: u64,
     pub errors: BTreeMap<String, u64>,
+    #[serde(skip_serializing_if = "Unmeasured::is_empty")]
+    pub unmeasured: Unmeasured,
     pub seconds: f64,
     pub requests_per_second: f64,
     /// Half the width of its 95% confidence interval.
@@ -118,6 +120,7 @@ impl Summary {
         Summary {
             requests: tally.histogram_us.count(),
             errors: errors.clone().map(|(cause, latencies)| (cause, latencies.count())).collect(),
+            unmeasured: tally.unmeasured,
             seconds,
             requests_per_second: rate(finished.requests),
             requests_per_second_ci95: tally
@@ -143,14 +146,22 @@ impl Summary {
         }
     }
 
+    /// Of all requests since the start.
     pub fn error_share(&self) -> f64 {
-        let failed = self.tally.failed() as f64;
-        failed / (failed + self.requests as f64).max(1.0)
+        share(self.tally.failed(), self.requests.saturating_add(self.unmeasured.served.0))
+    }
+
+    pub fn measured_error_share(&self) -> f64 {
+        share(self.tally.failed_in_measured_time(), self.requests)
     }
 
     pub fn has_warning(&self, kind: WarningKind) -> bool {
         self.warnings.iter().any(|warning| warning.kind == kind)
     }
+}
+
+fn share(failed: u64, served: u64) -> f64 {
+    failed as f64 / (failed as f64 + served as f64).max(1.0)
 }
 
 /// Over the parts that have the value.

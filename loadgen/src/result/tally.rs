@@ -17,7 +17,8 @@ const MAX_NAMES: usize = 64;
 pub type Count = Saturating<u64>;
 
 /// Histograms and sums are of the requests that were due in the measured time, however late they
-/// ended. `finished` is of those that succeeded within it, whenever they were due.
+/// ended. `finished` is of those that succeeded within it, whenever they were due. `errors` has
+/// every failure since the level's start.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
     /// From when a successful request was due, to its reply.
@@ -33,6 +34,16 @@ pub struct Tally {
     pub finished: Finished,
     pub sums: Sums,
     pub timeline: Timeline,
+    #[serde(default, skip_serializing_if = "Unmeasured::is_empty")]
+    pub unmeasured: Unmeasured,
+}
+
+/// The requests that were due before the measured time: in the warm-up, or in an unstable window.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Unmeasured {
+    pub served: Count,
+    /// They are among `errors` too.
+    pub failed: Count,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -89,9 +100,26 @@ impl<T> Deref for Named<T> {
     }
 }
 
+impl Unmeasured {
+    pub fn is_empty(&self) -> bool {
+        *self == Unmeasured::default()
+    }
+}
+
 impl Tally {
     pub fn failed(&self) -> u64 {
         self.errors.values().fold(0, |sum, errors| errors.histogram_us.count().saturating_add(sum))
+    }
+
+    pub fn failed_in_measured_time(&self) -> u64 {
+        self.failed().saturating_sub(self.unmeasured.failed.0)
+    }
+
+    /// What is kept of these requests once they no longer count for latency and throughput.
+    pub fn into_unmeasured(self) -> Tally {
+        let (served, failed) = (Saturating(self.histogram_us.count()), Saturating(self.failed()));
+        let unmeasured = Unmeasured { served: served + self.unmeasured.served, failed };
+        Tally { errors: self.errors, unmeasured, ..Tally::default() }
     }
 
     /// All but the timeline, which takes too long to merge while requests are being timed.
@@ -115,6 +143,8 @@ impl Tally {
         self.sums.after_receive += other.sums.after_receive;
         self.sums.gateway_queue += other.sums.gateway_queue;
         self.sums.timed_by_gateway += other.sums.timed_by_gateway;
+        self.unmeasured.served += other.unmeasured.served;
+        self.unmeasured.failed += other.unmeasured.failed;
     }
 }
 
