@@ -3,10 +3,10 @@
 use std::io::sink;
 
 use crate::{
-    data::{DataFile, Source},
+    data::Source,
     model::{Model, Spec},
     output::{csv, hdr, html, text},
-    plan::{Plan, Workload, scenario::Scenario},
+    plan::{Plan, Workload, files::DataFile, scenario::Scenario},
     result::Results,
     verdict::Threshold,
 };

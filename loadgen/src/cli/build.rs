@@ -7,12 +7,11 @@ use tidegate_protos::{text, tls::Connector};
 
 use super::flags::{CredentialFlags, PlanFlags, Search};
 use crate::{
-    client::tls::{Accepts, TlsFiles},
-    data,
     plan::{
         Arrivals, Data, GpuMetrics, Length, Load, Plan, Protocol, Sequences, Stability, Target,
-        Variant, Workload,
+        Variant, Workload, files,
         scenario::{PRESETS, Scenario},
+        tls::{Accepts, TlsFiles},
         values::{Range, Span},
     },
     sweep::{Goal, Method, Sweep},
@@ -225,7 +224,7 @@ impl PlanFlags {
 
     fn single_workload(&self) -> anyhow::Result<(Workload, Range<f64>)> {
         let (mut workload, load) = (self.base_workload(&Scenario::default()), &self.load);
-        data::read_into(&mut workload.data, &self.data.input_data, Path::new(""))?;
+        files::read_into(&mut workload.data, &self.data.input_data, Path::new(""))?;
         let intervals =
             load.request_intervals.as_deref().map(read_intervals).transpose()?.unwrap_or_default();
         let rate_of_intervals =

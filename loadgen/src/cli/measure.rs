@@ -24,6 +24,7 @@ use crate::{
     output::{export::Export, live::Live, text},
     plan::{
         Plan, Protocol,
+        files::read_token,
         values::{Address, Span},
     },
     result::{Found, Level, Machine, Part, Results},
@@ -131,7 +132,7 @@ fn parse_time(text: &str) -> Result<SystemTime, String> {
 
 fn link_token(file: &Option<PathBuf>) -> anyhow::Result<String> {
     let token = match file {
-        Some(file) => crate::read_token(file)?,
+        Some(file) => read_token(file)?,
         None => std::env::var(TOKEN_VARIABLE).unwrap_or_default().trim().into(),
     };
     ensure!(!token.is_empty(), "the link needs a token; set {TOKEN_VARIABLE} or give --token-file");

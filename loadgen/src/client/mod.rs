@@ -4,7 +4,6 @@ mod control;
 mod grpc;
 mod http;
 mod stream;
-pub mod tls;
 
 use std::{
     io,

@@ -1,7 +1,6 @@
 //! The tensors of each request, and the check of its reply.
 
 pub mod element;
-mod files;
 mod generate;
 mod numpy;
 mod steps;
@@ -18,7 +17,6 @@ use tidegate_protos::{
     tensor::{element_count, format_shape},
 };
 
-pub use self::files::{DataFile, read_into};
 use self::{
     element::Element,
     generate::Pool,

@@ -12,11 +12,13 @@ use tidegate_protos::{
 };
 
 use super::{
-    DataFile,
     element::{self, Element},
     numpy,
 };
-use crate::model::{Model, Spec};
+use crate::{
+    model::{Model, Spec},
+    plan::files::DataFile,
+};
 
 /// One row of one tensor.
 #[derive(Clone, Debug, PartialEq)]

@@ -17,7 +17,10 @@ use parking_lot::Mutex;
 use tidegate_protos::text::printable;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-pub use self::{level::Ready, stream::{UNFINISHED, WRONG_OUTPUT}};
+pub use self::{
+    level::Ready,
+    stream::{UNFINISHED, WRONG_OUTPUT},
+};
 use self::{sequences::Sequencer, stream::Stream};
 use crate::{
     client::{CONNECTING_AT_ONCE, Client, Endpoint},

@@ -44,7 +44,12 @@ pub fn level(level: &Level, percentile: Option<f64>) -> String {
     );
     if all.unmeasured.failed.0 > 0 {
         let Unmeasured { served, failed } = all.unmeasured;
-        line("earlier", format!("{failed} of those failed before the measured time, and {served} more were served"));
+        line(
+            "earlier",
+            format!(
+                "{failed} of those failed before the measured time, and {served} more were served"
+            ),
+        );
     }
     let interval =
         all.requests_per_second_ci95.map_or(String::new(), |half| format!(" ± {half:.1}"));

@@ -1,8 +1,10 @@
 //! What to send and how to measure it. A plan travels to agents, so it names no file.
 
 mod check;
+pub mod files;
 pub mod scenario;
 pub mod stages;
+pub mod tls;
 pub mod values;
 
 use std::collections::BTreeMap;
@@ -12,10 +14,11 @@ use serde::{Deserialize, Serialize};
 use tidegate_protos::tls::Connector;
 
 use self::{
+    files::DataFile,
     stages::Stages,
     values::{Address, Header, Parameter, Range, Span},
 };
-use crate::{data::DataFile, result::Label};
+use crate::result::Label;
 
 /// Bounds the tasks and sockets of one workload.
 pub const MAX_IN_FLIGHT: usize = 100_000;

@@ -9,11 +9,11 @@ use anyhow::{Context, bail, ensure};
 use serde::Deserialize;
 
 use super::{
-    Arrivals, Compression, Distribution, Job, JobClient, Load, Protocol, Variant, Workload,
+    Arrivals, Compression, Distribution, Job, JobClient, Load, Protocol, Variant, Workload, files,
     stages::{Stage, Stages},
+    tls::TlsFiles,
     values::{Address, Header, Parameter, Range, Span},
 };
-use crate::{client::tls::TlsFiles, data};
 
 pub const PRESETS: [(&str, &str); 6] = [
     ("cms-deepmet", include_str!("../../presets/cms-deepmet.toml")),
@@ -140,7 +140,7 @@ impl WorkloadTable {
         target.timeout = self.timeout.or(target.timeout);
         let mut headers = self.headers.clone();
         if let Some(file) = &self.token_file {
-            let token = crate::read_token(&folder.join(file))?;
+            let token = files::read_token(&folder.join(file))?;
             headers
                 .push(format!("authorization:Bearer {token}").parse().map_err(anyhow::Error::msg)?);
         }
@@ -151,7 +151,7 @@ impl WorkloadTable {
         }
         base.parameters.extend(self.parameters.iter().cloned());
         base.sequences.length = self.sequence_length.or(base.sequences.length);
-        data::read_into(&mut base.data, &self.input_data, folder)?;
+        files::read_into(&mut base.data, &self.input_data, folder)?;
         let (load, amount) = self.load()?;
         Ok(Workload {
             name: self.name().into(),

@@ -1,4 +1,5 @@
-//! Reads what `--input-data` names. Only the model can say what the bytes mean, so they stay raw.
+//! Reads the files that a plan is made from. Input data stays raw, since only the model can say what
+//! its bytes mean.
 
 use std::path::Path;
 
@@ -6,7 +7,7 @@ use anyhow::{Context, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::plan::Data;
+use super::Data;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DataFile {
@@ -64,4 +65,12 @@ fn read(path: &Path, is_in_folder: bool) -> anyhow::Result<DataFile> {
         is_in_folder,
         bytes: std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?,
     })
+}
+
+/// The first line that is neither blank nor a comment.
+pub fn read_token(path: &Path) -> anyhow::Result<String> {
+    let text = tidegate_protos::text::read(path)
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    let token = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
+    token.map(String::from).with_context(|| format!("{} holds no token", path.display()))
 }
