@@ -4,7 +4,7 @@
  * @typedef {Record<"mean" | "min" | "p50" | "p90" | "p95" | "p99" | "p999" | "max", number>} Percentiles
  * @typedef {[microseconds: number, count: number][]} Histogram
  * @typedef {{kind: string, message: string}} Warning
- * @typedef {{at: number, requests_per_second: number, errors_per_second: number, latency_ms: Percentiles | null}} Step
+ * @typedef {{at: number, requests_per_second: number, errors_per_second: number, latency_ms: Percentiles | null}} Interval
  * @typedef {{
  *   name: string, requests: number, unmeasured: {served: number, failed: number}, seconds: number, requests_per_second: number,
  *   requests_per_second_ci95: number | null, items_per_second: number, round_trip_ms: number | null,
@@ -12,7 +12,7 @@
  *   sent_mb_per_second: number, received_mb_per_second: number,
  *   latency_ms: Percentiles, service_ms: Percentiles, first_response_ms: Percentiles | null,
  *   histogram_us: Histogram, service_histogram_us: Histogram, split_ms: Record<string, number | null>,
- *   warnings: Warning[], timeline: {step_seconds: number, points: Step[]},
+ *   warnings: Warning[], timeline: {step_seconds: number, points: Interval[]},
  *   errors: {cause: string, count: number, example: string, latency_ms: Percentiles}[],
  *   pools: {name: string, requests: number, latency_ms: Percentiles}[],
  * }} View  The figures of all requests, of a site's, or of a workload's.
@@ -228,13 +228,13 @@ function showHistogram(kinds, total) {
 
 /** @param {View} view */
 function showTimeline({ timeline: { step_seconds: step, points }, seconds, errors, requests_per_second: mean }) {
-  // Steps in which nothing ended are not listed. Both ends of each such gap must show as zero.
+  // Intervals in which nothing ended are not listed. Both ends of each such gap must show as zero.
   const first = points.length > 0 ? points[0].at - step * Math.floor(points[0].at / step + 1e-6) : 0;
   const known = new Map(points.map((point) => [Math.round((point.at - first) / step), point]));
   const last = Math.floor((seconds - first) / step + 1e-6) - 1;
   const around = new Set([0, last, ...[...known.keys()].flatMap((index) => [index - 1, index, index + 1])]);
   const indices = [...around].filter((index) => known.has(index) || (index >= 0 && index <= Math.max(last, ...known.keys())));
-  /** @type {(name: string, style: string, unit: string, value: (step: Step | undefined, index: number) => number | null | undefined) => Series} */
+  /** @type {(name: string, style: string, unit: string, value: (interval: Interval | undefined, index: number) => number | null | undefined) => Series} */
   const series = (name, style, unit, value) => ({
     name, style,
     points: indices.toSorted((a, b) => a - b).map((index) => {
@@ -242,7 +242,7 @@ function showTimeline({ timeline: { step_seconds: step, points }, seconds, error
       return y == null ? null : { x, y, tip: `${figure(x)} s · ${name} ${figure(y)} ${unit}` };
     }),
   });
-  // A step that lies partly outside the measured time would look like a dip.
+  // An interval that lies partly outside the measured time would look like a dip.
   const rates = [series("Served", "blue", "requests/s", (own, index) => (index < 0 || index > last ? null : own?.requests_per_second ?? 0))];
   if (last < 0) rates[0].points = [{ x: seconds / 2, y: mean, tip: `Served ${figure(mean)} requests/s` }];
   if (errors.length > 0) rates.push(series("Failed", "red dashed", "requests/s", (own) => own?.errors_per_second ?? 0));

@@ -65,10 +65,10 @@ mod tests {
         let plan = serde_json::to_vec(&crate::cli::plan_of("--preset cms-particlenet").unwrap().0)
             .unwrap();
         let array = crate::data::tests::npy("<f4", false, "(3, 2, 2)", &[0; 48]);
-        let steps =
+        let samples =
             br#"{"data":[{"x":{"content":[1,2],"shape":[2,1]}}],"validation_data":[{"y":[7]}]}"#;
         let mut random = SmallRng::seed_from_u64(1);
-        for sound in [&plan[..], &array, steps, include_bytes!("../tests/result-v1.json")] {
+        for sound in [&plan[..], &array, samples, include_bytes!("../tests/result-v1.json")] {
             let digits: Vec<_> =
                 (0..sound.len()).filter(|&at| sound[at].is_ascii_digit()).collect();
             for _ in 0..100 {

@@ -89,7 +89,7 @@ impl Model {
                 ensemble
                     .step
                     .iter()
-                    .map(|step| (step.model_name.clone(), version(step.model_version)))
+                    .map(|part| (part.model_name.clone(), version(part.model_version)))
                     .collect()
             }
             _ => Vec::new(),

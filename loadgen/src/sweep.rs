@@ -25,9 +25,9 @@ pub struct Sweep {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Method {
-    /// Every step of the range, until the goal is missed.
-    Steps,
-    /// Between the ends of the range, down to its step.
+    /// Every stride of the range, until the goal is missed.
+    Strides,
+    /// Between the ends of the range, down to its stride.
     Bisect,
     /// Doubles or halves the start, and then bisects.
     Search,
@@ -52,7 +52,7 @@ pub fn bounds(history: &History) -> (Option<f64>, Option<f64>) {
 
 impl Sweep {
     pub fn next(&self, history: &History) -> Option<f64> {
-        let Range { start, end, step } = self.range;
+        let Range { start, end, stride } = self.range;
         let end = if end == 0.0 || self.method == Method::Search && end == start {
             f64::MAX
         } else {
@@ -62,10 +62,10 @@ impl Sweep {
             // One job alone is what the others are held to.
             (_, (None, None)) if matches!(self.goal, Some(Goal::EventRate)) => 1.0,
             (_, (None, None)) => start,
-            (Method::Steps, (_, None)) => Some(start + history.len() as f64 * step)
-                .filter(|&level| level - step * 1e-9 <= end)?,
+            (Method::Strides, (_, None)) => Some(start + history.len() as f64 * stride)
+                .filter(|&level| level - stride * 1e-9 <= end)?,
             (Method::Bisect, (_, None)) => end,
-            (Method::Bisect, (Some(low), Some(high))) if high - low > step => low.midpoint(high),
+            (Method::Bisect, (Some(low), Some(high))) if high - low > stride => low.midpoint(high),
             (Method::Search, (Some(low), None)) => (2.0 * low).max(start).min(end),
             (Method::Search, (None, Some(high))) if history.len() <= MAX_HALVINGS => high / 2.0,
             (Method::Search, (Some(low), Some(high))) if high > PRECISION * low => {
@@ -124,9 +124,9 @@ mod tests {
     }
 
     #[test]
-    fn steps_include_their_end_and_stop_at_the_first_miss() {
-        assert_eq!(levels(Method::Steps, "0.1:0.3:0.1", false, 9.0).len(), 3);
-        assert_eq!(levels(Method::Steps, "1:0:2", true, 4.0), [1.0, 3.0, 5.0]);
+    fn strides_include_their_end_and_stop_at_the_first_miss() {
+        assert_eq!(levels(Method::Strides, "0.1:0.3:0.1", false, 9.0).len(), 3);
+        assert_eq!(levels(Method::Strides, "1:0:2", true, 4.0), [1.0, 3.0, 5.0]);
     }
 
     #[test]

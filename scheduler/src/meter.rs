@@ -9,13 +9,14 @@ use crate::{
 #[derive(Debug, Default)]
 pub struct Calibration {
     /// The seconds and rows of our requests since the last statistics.
-    unreported: (f64, f64),
+    since_reading: (f64, f64),
     factor: Average,
 }
 
 impl Calibration {
     pub fn add(&mut self, seconds: f64, rows: u32) {
-        self.unreported = (self.unreported.0 + seconds, self.unreported.1 + f64::from(rows));
+        self.since_reading =
+            (self.since_reading.0 + seconds, self.since_reading.1 + f64::from(rows));
     }
 
     /// Without statistics, the time for which the lane was busy stands in.
@@ -30,8 +31,8 @@ impl Calibration {
         let batches = statistics.batches.iter();
         let seconds: f64 = batches.clone().map(|batches| batches.seconds).sum();
         let rows: f64 = batches.map(|batches| batches.rows as f64 * batches.count as f64).sum();
-        if seconds > 0.0 && rows > 0.0 && self.unreported.0 > 0.0 {
-            let (modelled, our_rows) = std::mem::take(&mut self.unreported);
+        if seconds > 0.0 && rows > 0.0 && self.since_reading.0 > 0.0 {
+            let (modelled, our_rows) = std::mem::take(&mut self.since_reading);
             self.factor.add(
                 now,
                 (seconds / rows * our_rows / modelled).clamp(0.01, 100.0),

@@ -44,8 +44,8 @@ pub struct Model {
     slowest: (Time, f64),
     shared_at: Option<Time>,
     /// Dispatches so far, which is round-robin's position.
-    pub turn: usize,
-    /// The turn on which a neglected lane was last given a request.
+    pub dispatches: usize,
+    /// The dispatch at which a neglected lane was last given a request.
     pub sampled_on: usize,
     /// The timer that will look at the queues again.
     pub wakes_at: Option<Time>,

@@ -1,8 +1,8 @@
-//! Lays a few waiting requests out over a few lanes, to find the best next step.
+//! Lays a few waiting requests out over a few lanes, to find the best next move.
 //!
 //! A plan costs a steep function of each request's latency, so the latest requests count most.
 //! It also pays for the lanes' time, whether spent on work, on a batch's overhead or idle, since
-//! later arrivals wait for that. Each possible step is completed greedily, and the cheapest wins.
+//! later arrivals wait for that. Each possible move is completed greedily, and the cheapest wins.
 
 use smallvec::SmallVec;
 
@@ -38,7 +38,7 @@ pub struct Outlook {
 
 /// Sends a request to a lane, each by its index.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Step {
+pub struct Move {
     pub request: usize,
     pub lane: usize,
 }
@@ -97,12 +97,12 @@ impl<'a> Planner<'a> {
     }
 
     /// `None` means that waiting for a busy lane is best.
-    pub fn next_step(&self) -> Option<Step> {
-        let steps = (0..self.requests.len())
-            .flat_map(|request| (0..self.lanes.len()).map(move |lane| Step { request, lane }));
-        let mut steps = steps.filter(|&step| self.is_timely(step)).peekable();
-        steps.peek()?;
-        let costs = steps.map(|step| (self.cost_with(step), Some(step)));
+    pub fn next_move(&self) -> Option<Move> {
+        let moves = (0..self.requests.len())
+            .flat_map(|request| (0..self.lanes.len()).map(move |lane| Move { request, lane }));
+        let mut moves = moves.filter(|&candidate| self.is_timely(candidate)).peekable();
+        moves.peek()?;
+        let costs = moves.map(|candidate| (self.cost_with(candidate), Some(candidate)));
         costs
             .chain(self.cost_of_waiting().map(|cost| (cost, None)))
             .min_by(|a, b| a.0.total_cmp(&b.0))?
@@ -110,9 +110,9 @@ impl<'a> Planner<'a> {
     }
 
     /// Sending any sooner would only give up choices.
-    fn is_timely(&self, step: Step) -> bool {
-        let lane = &self.lanes[step.lane];
-        let joins = lane.staged.merge(self.requests[step.request], lane.most_rows).is_some();
+    fn is_timely(&self, candidate: Move) -> bool {
+        let lane = &self.lanes[candidate.lane];
+        let joins = lane.staged.merge(self.requests[candidate.request], lane.most_rows).is_some();
         lane.is_due() || lane.is_open && joins
     }
 
@@ -120,7 +120,7 @@ impl<'a> Planner<'a> {
         self.lanes.iter().map(tail).collect()
     }
 
-    fn cost_with(&self, Step { request, lane }: Step) -> f64 {
+    fn cost_with(&self, Move { request, lane }: Move) -> f64 {
         let mut tails = self.tails(|lane| Tail { free_in: lane.free_in, batch: lane.staged });
         let (tail, next) = (tails[lane], self.requests[request]);
         let cost;
@@ -219,37 +219,37 @@ mod tests {
     }
 
     /// The request and the lane, while the pool runs at `load`.
-    fn step(lanes: &[Outlook], rows: &[u32], load: f64) -> Option<(usize, usize)> {
+    fn first_move(lanes: &[Outlook], rows: &[u32], load: f64) -> Option<(usize, usize)> {
         let mut traffic = Traffic::default();
         traffic.add_reply(0.03, 16.0);
         traffic.flow.add(Time(0), load * lanes.iter().map(|lane| lane.peak_rate).sum::<f64>());
         let requests: Vec<_> = rows.iter().map(|&rows| Batch::of(rows, rows.into(), 0.0)).collect();
         let backlog = requests.iter().map(|request| request.size).sum();
-        let step = Planner::new(Time(0), lanes, &requests, backlog, traffic).next_step()?;
-        Some((step.request, step.lane))
+        let candidate = Planner::new(Time(0), lanes, &requests, backlog, traffic).next_move()?;
+        Some((candidate.request, candidate.lane))
     }
 
     #[test]
     fn a_large_request_waits_for_the_fast_lane_and_a_small_one_takes_the_slow() {
         let lanes = [lane(1.0, 0.0), lane(4.0, 10.0)];
-        assert_eq!(step(&lanes, &[31], 0.2), None);
-        assert_eq!(step(&lanes, &[31, 4], 0.2), Some((1, 0)));
+        assert_eq!(first_move(&lanes, &[31], 0.2), None);
+        assert_eq!(first_move(&lanes, &[31, 4], 0.2), Some((1, 0)));
     }
 
     #[test]
     fn a_slow_lane_is_worth_more_as_the_load_grows() {
         let lanes = [lane(1.0, 0.0), lane(4.0, 15.0)];
-        assert_eq!([0.1, 0.9].map(|load| step(&lanes, &[14], load)), [None, Some((0, 0))]);
+        assert_eq!([0.1, 0.9].map(|load| first_move(&lanes, &[14], load)), [None, Some((0, 0))]);
     }
 
     #[test]
     fn a_busy_lane_is_sent_work_only_just_before_it_is_free() {
-        assert_eq!(step(&[lane(4.0, 5.0), lane(4.0, 9.0)], &[8], 0.5), None);
-        assert_eq!(step(&[lane(4.0, 1.0), lane(4.0, 5.0)], &[8], 0.5), Some((0, 0)));
+        assert_eq!(first_move(&[lane(4.0, 5.0), lane(4.0, 9.0)], &[8], 0.5), None);
+        assert_eq!(first_move(&[lane(4.0, 1.0), lane(4.0, 5.0)], &[8], 0.5), Some((0, 0)));
     }
 
     #[test]
     fn nothing_waits_while_no_lane_is_busy() {
-        assert_eq!(step(&[lane(0.001, 0.0), lane(0.002, 0.0)], &[64], 0.0), Some((0, 1)));
+        assert_eq!(first_move(&[lane(0.001, 0.0), lane(0.002, 0.0)], &[64], 0.0), Some((0, 1)));
     }
 }

@@ -1,5 +1,5 @@
 //! How several schedulers divide caps, shares and windows. Each works its own slice out from the
-//! same reports, so they need no leader.
+//! same bulletins, so they need no leader.
 
 use std::collections::BTreeMap;
 
@@ -41,7 +41,7 @@ impl TenantDemand {
         self.replicas.iter().map(|presence| presence.gpus).sum()
     }
 
-    fn claim(&self) -> Claim {
+    fn bid(&self) -> Bid {
         let wants = self
             .replicas
             .iter()
@@ -49,46 +49,46 @@ impl TenantDemand {
             .sum::<f64>()
             .min(self.spec.cap.unwrap_or(f64::INFINITY));
         let weight = self.spec.weight * if self.spec.opportunistic { OPPORTUNISM } else { 1.0 };
-        Claim { least: self.spec.guarantee.min(wants), most: wants, weight }
+        Bid { least: self.spec.guarantee.min(wants), most: wants, weight }
     }
 
     /// This replica's part of `total` GPUs. What nobody wants is spread in proportion to use.
     fn own_part(&self, total: f64) -> f64 {
-        let wants = self.replicas.iter().map(|presence| Claim {
+        let wants = self.replicas.iter().map(|presence| Bid {
             least: 0.0,
             most: presence.wants(),
             weight: 1.0,
         });
-        let claims: Vec<_> = wants.collect();
-        let level = fill(&claims, total);
+        let bids: Vec<_> = wants.collect();
+        let level = fill(&bids, total);
         let spare = LEAST_PART * total;
-        match claims.iter().map(|claim| claim.at(level)).sum::<f64>() {
+        match bids.iter().map(|bid| bid.at(level)).sum::<f64>() {
             sum if sum < total * 0.999 => {
-                (claims[0].at(level) + spare) / (sum + spare * claims.len() as f64)
+                (bids[0].at(level) + spare) / (sum + spare * bids.len() as f64)
             }
-            sum => (claims[0].at(level) / sum).max(LEAST_PART),
+            sum => (bids[0].at(level) / sum).max(LEAST_PART),
         }
     }
 }
 
-struct Claim {
+struct Bid {
     least: f64,
     most: f64,
     weight: f64,
 }
 
-impl Claim {
+impl Bid {
     fn at(&self, level: f64) -> f64 {
         (self.weight * level).max(self.least).min(self.most)
     }
 }
 
-/// The level, per unit of weight, at which the claims add up to `total`.
-fn fill(claims: &[Claim], total: f64) -> f64 {
+/// The level, per unit of weight, at which the bids add up to `total`.
+fn fill(bids: &[Bid], total: f64) -> f64 {
     let (mut low, mut high) = (1e-12f64, 1e18f64);
     for _ in 0..24 {
         let level = (low * high).sqrt();
-        *(if claims.iter().map(|claim| claim.at(level)).sum::<f64>() < total {
+        *(if bids.iter().map(|bid| bid.at(level)).sum::<f64>() < total {
             &mut low
         } else {
             &mut high
@@ -111,13 +111,12 @@ pub fn slices(tenants: &[TenantDemand], pools: impl Fn(Pools) -> (f64, f64)) -> 
                     && other.spec.cap.is_none_or(|cap| other.gpus() < 0.9 * cap)
             };
             let waiting: Vec<_> = rivals().filter(waits_elsewhere).take(2).collect();
-            let level = fill(&rivals().map(TenantDemand::claim).collect::<Vec<_>>(), total);
+            let level = fill(&rivals().map(TenantDemand::bid).collect::<Vec<_>>(), total);
             (level, if gpus > 0.0 && in_use >= CONTENDED * gpus { waiting } else { Vec::new() })
         });
         let (level, waiting) = &*contest;
         let cap = tenant.spec.cap.unwrap_or(f64::INFINITY);
-        let due =
-            Claim { most: f64::INFINITY, ..tenant.claim() }.at(*level).max(tenant.spec.guarantee);
+        let due = Bid { most: f64::INFINITY, ..tenant.bid() }.at(*level).max(tenant.spec.guarantee);
         let has_rival = waiting.iter().any(|other| !std::ptr::eq(*other, tenant));
         let limit = Some(due.min(cap)).filter(|limit| (1e-9..1e9).contains(limit));
         let part = tenant.own_part(limit.unwrap_or(HEADROOM * tenant.gpus().max(1.0)));

@@ -32,10 +32,10 @@ pub fn fastest(lanes: &[Lane], size: f64) -> Vec<ServerId> {
 
 /// Positions in `model.lanes`, or `None` for a small pool.
 pub fn of(model: &Model) -> Option<impl Iterator<Item = usize>> {
-    let step = model.open.len().div_ceil(OPEN).max(1);
-    // Hashed, so that what is done on every nth turn does not always meet the same lanes.
-    let offset = FixedState::default().hash_one(model.turn) as usize % step;
-    let open = model.open.iter().skip(offset).step_by(step);
+    let stride = model.open.len().div_ceil(OPEN).max(1);
+    // Hashed, so that what is done on every nth dispatch does not always meet the same lanes.
+    let offset = FixedState::default().hash_one(model.dispatches) as usize % stride;
+    let open = model.open.iter().skip(offset).step_by(stride);
     let servers = model.fastest_servers.iter().chain(open);
     (model.lanes.len() > SMALL_POOL).then(|| servers.filter_map(|&server| model.position(server)))
 }
@@ -56,19 +56,23 @@ pub fn good_enough(model: &Model, size: f64) -> f64 {
 pub struct Declined {
     count: usize,
     newest: Option<ServerId>,
-    turn: usize,
+    dispatches: usize,
 }
 
 impl Declined {
     pub fn all_open(model: &Model) -> Declined {
-        Declined { count: model.open.len(), newest: model.open.last().copied(), turn: model.turn }
+        Declined {
+            count: model.open.len(),
+            newest: model.open.last().copied(),
+            dispatches: model.dispatches,
+        }
     }
 
     /// Whether a large pool has just these open, and they have seen the front of its long line.
     pub fn still_holds(self, model: &Model) -> bool {
         model.lanes.len() > SMALL_POOL
             && (self.count, self.newest) == (model.open.len(), model.open.last().copied())
-            && model.turn - self.turn < LOOKAHEAD
+            && model.dispatches - self.dispatches < LOOKAHEAD
             && model.waiting() > LONG_LINE
     }
 }

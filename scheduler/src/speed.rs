@@ -92,9 +92,9 @@ impl Speed {
         }
         // Buckets move by time and not by count, or a busy one would take up a change of speed
         // before the drift could, and pass it off as shape.
-        let step = now.since(bucket.updated).clamp(1e-6, ESTABLISHED_SECONDS);
-        bucket.watched = (bucket.watched + step).min(BUCKET_MEMORY_SECONDS);
-        let share = (step / bucket.watched).min(count / (bucket.count + count));
+        let elapsed = now.since(bucket.updated).clamp(1e-6, ESTABLISHED_SECONDS);
+        bucket.watched = (bucket.watched + elapsed).min(BUCKET_MEMORY_SECONDS);
+        let share = (elapsed / bucket.watched).min(count / (bucket.count + count));
         bucket.size += (size - bucket.size) * share;
         bucket.seconds += (seconds / self.drift.or(1.0) - bucket.seconds) * share;
         bucket.count = (bucket.count + count).min(4.0 * ESTABLISHED);

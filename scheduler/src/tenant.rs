@@ -172,7 +172,7 @@ impl Tenant {
         self.pools.get(usize::from(pool)).map_or(0.0, |used| used.rate.at(now))
     }
 
-    /// Whether `other` has the better claim to the pool's GPUs just now.
+    /// Whether `other` has the right of way on the pool's GPUs just now.
     pub fn yields_to(&self, other: &Tenant, now: Time, pool: u8, servers: usize) -> bool {
         if self.owed_from() <= now {
             return false;

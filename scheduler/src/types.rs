@@ -169,7 +169,7 @@ pub struct LaneSpec {
     pub execution: Execution,
     /// The most requests that the server's own queue accepts.
     pub queue_limit: Option<u32>,
-    /// For an ensemble, the most rows that its steps can be running at once.
+    /// For an ensemble, the most rows that its parts can be running at once.
     pub most_rows: Option<u32>,
     pub sequences: Option<SequenceSpec>,
 }
@@ -346,7 +346,7 @@ pub enum Refusal {
     ServerLost,
 }
 
-/// What a server did for one model since its last report, for all of its clients.
+/// What a server did for one model since the last reading, for all of its clients.
 #[derive(Clone, Debug, Default)]
 pub struct Statistics {
     pub batches: Vec<Batches>,

@@ -132,7 +132,7 @@ def test_replies_are_checked_against_validation_data(lab, subject, way):
     assert check(9, 0).level["errors"] == {}
     wrong = check(9.01, MISSED)
     assert (wrong.level["requests"], wrong.level["errors"]) == (3, {"wrong output": 3})
-    assert "step 1, output 'OUTPUT', index 1: got 9.0" in wrong.said()
+    assert "sample 1, output 'OUTPUT', index 1: got 9.0" in wrong.said()
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -174,7 +174,7 @@ impl PlanFlags {
                 }),
                 window_requests: if is_counted { measure.measurement_request_count } else { 0 },
                 tolerance: measure.stability_percentage / 100.0,
-                max_windows: measure.max_trials,
+                max_windows: measure.max_windows,
                 percentile: self.percentile(),
             }),
             (count, _) => Length::Requests(count),
@@ -191,10 +191,10 @@ impl PlanFlags {
         let method = match (load.search, load.binary_search) {
             (Some(_), _) => Method::Search,
             (_, true) => Method::Bisect,
-            _ => Method::Steps,
+            _ => Method::Strides,
         };
         ensure!(
-            goal.is_some() || method == Method::Steps && range.end > 0.0,
+            goal.is_some() || method == Method::Strides && range.end > 0.0,
             "a search, or a range that ends in 0, needs a latency target: -l MS"
         );
         ensure!(

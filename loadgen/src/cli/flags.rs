@@ -142,7 +142,7 @@ pub struct LoadFlags {
     /// End a sweep at the first level whose latency is above this
     #[arg(short, long, value_name = "MS", default_value_t = 0.0, hide_default_value = true)]
     pub latency_threshold: f64,
-    /// Bisect the range against -l, down to its step
+    /// Bisect the range against -l, down to its STEP
     #[arg(long)]
     pub binary_search: bool,
     /// Find the highest rate under -l, or the jobs at which their event rate starts to fall
@@ -234,9 +234,9 @@ pub struct MeasureFlags {
     #[arg(short, long, value_name = "PERCENT", default_value_t = 10.0)]
     pub stability_percentage: f64,
     /// The most windows of a level
-    #[arg(short = 'r', long, value_name = "N", default_value_t = 10)]
-    pub max_trials: u32,
-    /// The latency for stability, -l and the report [default: the mean, or 99 in a search]
+    #[arg(short = 'r', long = "max-trials", value_name = "N", default_value_t = 10)]
+    pub max_windows: u32,
+    /// The latency for stability, -l and the summary [default: the mean, or 99 in a search]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub percentile: Option<f64>,
     /// Serve this run's own metrics for Prometheus

@@ -96,14 +96,14 @@ fn rates_add_up_only_where_sites_ran_together() {
     let alone = stored("a", 0.0).1.levels[0].summary();
     let merged =
         |later| merge(vec![stored("a", 0.0), stored("b", later)]).unwrap().levels[0].summary();
-    let (together, in_turn) = (merged(0.0), merged(alone.seconds));
+    let (together, consecutive) = (merged(0.0), merged(alone.seconds));
     assert_eq!(
         (together.requests, together.requests_per_second),
         (2 * alone.requests, 2.0 * alone.requests_per_second)
     );
-    assert!((in_turn.requests_per_second / alone.requests_per_second - 1.0).abs() < 1e-3);
+    assert!((consecutive.requests_per_second / alone.requests_per_second - 1.0).abs() < 1e-3);
     assert_eq!(
-        [together, in_turn].map(|all| all.has_warning(WarningKind::NoOverlap)),
+        [together, consecutive].map(|all| all.has_warning(WarningKind::NoOverlap)),
         [false, true]
     );
     assert!(merge(vec![stored("a", 0.0), stored("a", 0.0)]).is_err());

@@ -3,7 +3,7 @@
 pub mod element;
 mod generate;
 mod numpy;
-mod steps;
+mod samples;
 #[cfg(test)]
 pub mod tests;
 
@@ -20,7 +20,7 @@ use tidegate_protos::{
 use self::{
     element::Element,
     generate::Pool,
-    steps::{Reader, Step},
+    samples::{Reader, Sample},
 };
 use crate::{
     model::{Model, Spec},
@@ -36,21 +36,21 @@ pub struct Source {
     total_weight: f64,
     content: Content,
     tolerance: f64,
-    /// With the next step to use.
+    /// With the next sample to use.
     state: Mutex<(SmallRng, usize)>,
 }
 
 enum Content {
     /// A pool for each input, and each input's dimensions for each entry of the mix.
     Generated(Vec<Pool>, Vec<Vec<Vec<i64>>>),
-    /// All steps, and where each stream of them lies.
-    Given(Vec<Step>, Vec<std::ops::Range<usize>>),
+    /// All samples, and where each stream of them lies.
+    Given(Vec<Sample>, Vec<std::ops::Range<usize>>),
 }
 
 pub struct Inputs<'a> {
     pub rows: u32,
     pub tensors: Vec<Tensor<'a>>,
-    /// The step of its first row, if outputs are expected.
+    /// The sample of its first row, if outputs are expected.
     pub checked_from: Option<usize>,
 }
 
@@ -90,13 +90,13 @@ impl Source {
         Ok(Source { model, mix, total_weight, content, tolerance, state: Mutex::new((random, 0)) })
     }
 
-    /// The steps of each sequence in the input files.
+    /// The samples of each sequence in the input files.
     pub fn streams(&self) -> &[std::ops::Range<usize>] {
         if let Content::Given(_, streams) = &self.content { streams } else { &[] }
     }
 
-    /// Input files are used in rotation, unless a sequence asks for its `step`.
-    pub fn next(&self, step: Option<usize>) -> Inputs<'_> {
+    /// Input files are used in rotation, unless a sequence asks for its `sample`.
+    pub fn next(&self, sample: Option<usize>) -> Inputs<'_> {
         let (random, cursor) = &mut *self.state.lock();
         let mut rest = random.random::<f64>() * self.total_weight;
         let chosen = self.mix.iter().position(|variant| {
@@ -122,56 +122,56 @@ impl Source {
                 });
                 Inputs { rows, tensors: tensors.collect(), checked_from: None }
             }
-            Content::Given(steps, _) => {
-                let first = step.unwrap_or(*cursor);
-                *cursor = (first + rows as usize) % steps.len();
-                let tensors = steps[first].inputs.iter().map(|(place, row)| {
+            Content::Given(samples, _) => {
+                let first = sample.unwrap_or(*cursor);
+                *cursor = (first + rows as usize) % samples.len();
+                let tensors = samples[first].inputs.iter().map(|(place, row)| {
                     let mut data = Rope::default();
-                    rotate(steps, first, rows)
-                        .for_each(|step| data.push(step.inputs[place].bytes.clone()));
+                    rotate(samples, first, rows)
+                        .for_each(|sample| data.push(sample.inputs[place].bytes.clone()));
                     tensor(*place, &row.dims, data)
                 });
-                let checked_from = (!steps[first].expected.is_empty()).then_some(first);
+                let checked_from = (!samples[first].expected.is_empty()).then_some(first);
                 Inputs { rows, tensors: tensors.collect(), checked_from }
             }
         }
     }
 
-    /// Says where a reply first differs from what its request's steps expect.
+    /// Says where a reply first differs from what its request's samples expect.
     pub fn check(&self, inputs: &Inputs, outputs: &Outputs) -> Result<(), String> {
-        let (Content::Given(steps, _), Some(first)) = (&self.content, inputs.checked_from) else {
+        let (Content::Given(samples, _), Some(first)) = (&self.content, inputs.checked_from) else {
             return Ok(());
         };
-        for place in steps[first].expected.keys() {
+        for place in samples[first].expected.keys() {
             let spec = &self.model.outputs[*place];
             let bytes = outputs.get(&spec.name).ok_or_else(|| format!("the reply lacks {spec}"))?;
             let bytes = bytes.clone().to_bytes();
             let mut got = Element::all(&spec.datatype, &bytes);
-            for (row, step) in rotate(steps, first, inputs.rows).enumerate() {
+            for (row, sample) in rotate(samples, first, inputs.rows).enumerate() {
                 for (index, wanted) in
-                    Element::all(&spec.datatype, &step.expected[place].bytes).enumerate()
+                    Element::all(&spec.datatype, &sample.expected[place].bytes).enumerate()
                 {
                     let got = got.next();
                     if !got.is_some_and(|got| got.is_near(wanted, self.tolerance)) {
-                        let (step, got) =
-                            ((first + row) % steps.len(), got.map(|got| got.to_string()));
+                        let (sample, got) =
+                            ((first + row) % samples.len(), got.map(|got| got.to_string()));
                         let got = got.as_deref().unwrap_or("nothing");
                         return Err(format!(
-                            "step {step}, {spec}, index {index}: got {got}, expected {wanted}"
+                            "sample {sample}, {spec}, index {index}: got {got}, expected {wanted}"
                         ));
                     }
                 }
             }
             if got.next().is_some() {
-                return Err(format!("step {first}, {spec}: it has more elements than expected"));
+                return Err(format!("sample {first}, {spec}: it has more elements than expected"));
             }
         }
         Ok(())
     }
 }
 
-fn rotate(steps: &[Step], first: usize, rows: u32) -> impl Iterator<Item = &Step> {
-    steps[first..].iter().chain(steps.iter().cycle()).take(rows as usize)
+fn rotate(samples: &[Sample], first: usize, rows: u32) -> impl Iterator<Item = &Sample> {
+    samples[first..].iter().chain(samples.iter().cycle()).take(rows as usize)
 }
 
 fn generated(workload: &Workload, model: &Model, random: &mut SmallRng) -> anyhow::Result<Content> {
@@ -194,38 +194,38 @@ fn given(workload: &Workload, model: &Model, most_rows: u32) -> anyhow::Result<C
     let shapes = &workload.mix[0].shapes;
     let has_one_shape = workload.mix.iter().all(|variant| variant.shapes == *shapes);
     ensure!(has_one_shape, "input files have their own shapes, so a mix can vary only the batch");
-    let (mut steps, mut streams) = (Vec::new(), Vec::new());
+    let (mut samples, mut streams) = (Vec::new(), Vec::new());
     for stream in (Reader { model, shapes }).read(&workload.data.files)? {
-        streams.push(steps.len()..steps.len() + stream.len());
-        steps.extend(stream);
+        streams.push(samples.len()..samples.len() + stream.len());
+        samples.extend(stream);
     }
     let files: Vec<_> = workload.data.files.iter().map(|file| file.shown_as.as_str()).collect();
-    let (files, first) = (files.join(", "), &steps[0]);
-    for (index, step) in steps.iter().enumerate() {
-        let size: usize = step.inputs.values().map(|row| row.bytes.len()).sum();
+    let (files, first) = (files.join(", "), &samples[0]);
+    for (index, sample) in samples.iter().enumerate() {
+        let size: usize = sample.inputs.values().map(|row| row.bytes.len()).sum();
         let size = (size as u64).saturating_mul(most_rows.into());
         ensure!(
             size <= LARGEST_DATA,
-            "{files}: a batch of step {index} would be larger than 2 GiB"
+            "{files}: a batch of sample {index} would be larger than 2 GiB"
         );
         if most_rows == 1 {
             continue;
         }
-        let has_same_tensors = step.inputs.keys().eq(first.inputs.keys())
-            && step.expected.keys().eq(first.expected.keys());
+        let has_same_tensors = sample.inputs.keys().eq(first.inputs.keys())
+            && sample.expected.keys().eq(first.expected.keys());
         ensure!(
             has_same_tensors,
-            "{files}: steps 0 and {index} name different tensors, so they cannot share a batch"
+            "{files}: samples 0 and {index} name different tensors, so they cannot share a batch"
         );
         if let Some((place, row)) =
-            step.inputs.iter().find(|(place, row)| row.dims != first.inputs[place].dims)
+            sample.inputs.iter().find(|(place, row)| row.dims != first.inputs[place].dims)
         {
             let (spec, shape) = (&model.inputs[*place], format_shape(&row.dims));
             let usual = format_shape(&first.inputs[place].dims);
             bail!(
-                "{files}: {spec} is {usual} in step 0 and {shape} in step {index}, so they cannot share a batch"
+                "{files}: {spec} is {usual} in sample 0 and {shape} in sample {index}, so they cannot share a batch"
             );
         }
     }
-    Ok(Content::Given(steps, streams))
+    Ok(Content::Given(samples, streams))
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 use tidegate_protos::tensor::{element_count, format_shape};
 
-use super::{LARGEST_DATA, element::Element, steps::Row};
+use super::{LARGEST_DATA, element::Element, samples::Row};
 use crate::model::Spec;
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";

@@ -41,7 +41,7 @@ fn every_kind_of_file_gives_the_same_batches() {
     let json = "\u{feff}{\"data\": [\r\n\r\n{\"x\": [1, 2]}, {\"x\": {\"b64\": \"AABAQAAAgEA=\"}},\r\n{\"x\": {\"content\": [[5], [6.0]], \"shape\": [2, 1]}}]}";
     let doubles: Vec<u8> = (1..7).flat_map(|value| f64::from(value).to_be_bytes()).collect();
     for (name, bytes) in [
-        ("steps.json", json.as_bytes().to_vec()),
+        ("samples.json", json.as_bytes().to_vec()),
         ("x.npy", npy(">f8", false, "(3, 2, 1)", &doubles)),
         ("folder/x.npy", npy("|u1", true, "(3, 2, 1)", &[1, 3, 5, 2, 4, 6])),
     ] {
@@ -61,21 +61,21 @@ fn a_folders_text_has_an_element_on_each_line() {
 
 #[test]
 fn a_wrong_reply_is_located() {
-    let steps = br#"{"data": [{"x": [1, 2]}, {"x": [3, 4]}], "validation_data": [{"y": [7]}, {"y": [8, 9]}]}"#;
-    let source = source("-b 2", &[("d.json", steps)]).unwrap();
+    let samples = br#"{"data": [{"x": [1, 2]}, {"x": [3, 4]}], "validation_data": [{"y": [7]}, {"y": [8, 9]}]}"#;
+    let source = source("-b 2", &[("d.json", samples)]).unwrap();
     let check = |values: &[i32]| {
         let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
         source.check(&source.next(None), &[("y".into(), bytes.into())].into())
     };
     assert_eq!(check(&[7, 8, 9]), Ok(()));
-    assert_eq!(check(&[7, 8, 0]).unwrap_err(), "step 1, output 'y', index 1: got 0, expected 9");
+    assert_eq!(check(&[7, 8, 0]).unwrap_err(), "sample 1, output 'y', index 1: got 0, expected 9");
     assert!(check(&[7, 8]).is_err() && check(&[7, 8, 9, 10]).is_err());
 }
 
 #[test]
 fn mistakes_name_the_file_the_input_and_the_index() {
-    let json = |steps: &str| {
-        ("d.json", format!("{{\"data\": [{{\"x\": [1, 2]}}, {steps}]}}").into_bytes())
+    let json = |samples: &str| {
+        ("d.json", format!("{{\"data\": [{{\"x\": [1, 2]}}, {samples}]}}").into_bytes())
     };
     for ((name, bytes), expected) in [
         (
@@ -98,7 +98,7 @@ fn mistakes_name_the_file_the_input_and_the_index() {
         (json(r#"{"text": ["a"]}"#), "d.json: data[1]: input 'x' is missing"),
         (
             json(r#"{"x": [1, 2, 3, 4]}"#),
-            "d.json: input 'x' is [2,1] in step 0 and [2,2] in step 1",
+            "d.json: input 'x' is [2,1] in sample 0 and [2,2] in sample 1",
         ),
         (
             ("x.npy", npy("<f4", false, "(3, 3, 1)", &[0; 36])),

@@ -118,7 +118,7 @@ impl Ready {
         }
         let phase = self.start(began, *plan.warmup, plan.length, stop.child_token());
         let _ends = phase.abandoned.drop_guard_ref();
-        let report = async {
+        let showing = async {
             loop {
                 tokio::time::sleep(PROGRESS_EVERY).await;
                 progress(self.parts(&phase, wall, false));
@@ -129,7 +129,7 @@ impl Ready {
             () = self.sample_gpus(&marks) => {}
             () = self.lose_patience(&phase) => {}
             () = stop.cancelled() => {}
-            () = report => {}
+            () = showing => {}
         }
         let (stopped, was_stopped) = (phase.seconds(Instant::now()), stop.is_cancelled());
         let is_counted = phase.quota.is_some() && !was_stopped;
@@ -317,7 +317,7 @@ impl Ready {
                 let own = components.filter(|((name, version), _)| {
                     *name == times.model && (version.is_empty() || *version == times.version)
                 });
-                times.repeats = own.map(|(_, steps)| steps).sum::<u32>().saturating_sub(1);
+                times.repeats = own.map(|(_, calls)| calls).sum::<u32>().saturating_sub(1);
             }
             part.gpus = GpuSamples::total(marks.gpus.iter());
             let stages = &workload.stages;

@@ -35,18 +35,18 @@ struct Window {
     /// Of the requests that succeeded in it, whenever they were due.
     seen: Latencies,
     ended: u64,
-    step: Option<Step>,
+    open: Option<OpenInterval>,
 }
 
-/// The timeline's current step, not yet packed.
-struct Step {
+/// The timeline's current interval, not yet packed.
+struct OpenInterval {
     at: f64,
     ends: f64,
     interval: Interval,
     latencies: Latencies,
 }
 
-pub struct Sample<'a> {
+pub struct Timing<'a> {
     pub due: f64,
     pub latency: Duration,
     pub lag: Option<Duration>,
@@ -100,29 +100,29 @@ impl Recorder {
         self.windows.iter_mut().rev().find(|window| window.from <= time)
     }
 
-    pub fn record(&mut self, sample: Sample) {
-        let ended = sample.due + sample.latency.as_secs_f64();
+    pub fn record(&mut self, timing: Timing) {
+        let ended = timing.due + timing.latency.as_secs_f64();
         let (in_flight, is_in_time) =
             (self.in_flight, self.until.is_none_or(|until| ended < until));
-        (self.last_due, self.last_end) = (self.last_due.max(sample.due), self.last_end.max(ended));
-        if sample.outcome.is_ok() {
+        (self.last_due, self.last_end) = (self.last_due.max(timing.due), self.last_end.max(ended));
+        if timing.outcome.is_ok() {
             self.quickest =
-                Some(self.quickest.map_or(sample.latency, |least| least.min(sample.latency)));
+                Some(self.quickest.map_or(timing.latency, |least| least.min(timing.latency)));
         }
         if let Some(window) = self.window_at(ended).filter(|_| is_in_time) {
             window.ended += 1;
-            if let Ok(success) = &sample.outcome {
-                window.seen.record(sample.latency);
+            if let Ok(success) = &timing.outcome {
+                window.seen.record(timing.latency);
                 window.tally.finished += success.counts;
-                window.step(ended, in_flight).interval.finished += 1;
+                window.open_interval(ended, in_flight).interval.finished += 1;
             }
         }
-        match (self.window_at(sample.due), &sample.outcome) {
-            (Some(window), _) => window.count(&sample, ended, in_flight),
+        match (self.window_at(timing.due), &timing.outcome) {
+            (Some(window), _) => window.count(&timing, ended, in_flight),
             (None, Ok(_)) => self.earlier.unmeasured.served += 1,
             (None, Err(failure)) => {
                 self.earlier.unmeasured.failed += 1;
-                count_failure(&mut self.earlier, failure, sample.latency);
+                count_failure(&mut self.earlier, failure, timing.latency);
             }
         }
     }
@@ -157,39 +157,39 @@ impl Recorder {
 }
 
 impl Window {
-    fn step(&mut self, now: f64, in_flight: u64) -> &mut Step {
-        if self.step.as_ref().is_some_and(|step| now >= step.ends) {
+    fn open_interval(&mut self, now: f64, in_flight: u64) -> &mut OpenInterval {
+        if self.open.as_ref().is_some_and(|open| now >= open.ends) {
             self.pack();
         }
-        let step = self.step.get_or_insert_with(|| Step {
+        let open = self.open.get_or_insert_with(|| OpenInterval {
             at: now,
-            ends: self.tally.timeline.end_of_step(now),
+            ends: self.tally.timeline.end_of_interval(now),
             interval: Interval { in_flight, ..Interval::default() },
             latencies: Latencies::default(),
         });
-        step.interval.in_flight = step.interval.in_flight.min(in_flight);
-        step
+        open.interval.in_flight = open.interval.in_flight.min(in_flight);
+        open
     }
 
     fn pack(&mut self) {
-        if let Some(Step { at, interval, latencies, .. }) = self.step.take() {
+        if let Some(OpenInterval { at, interval, latencies, .. }) = self.open.take() {
             self.tally.timeline.add(at, &Interval { histogram_us: latencies.into(), ..interval });
         }
     }
 
-    fn count(&mut self, sample: &Sample, ended: f64, in_flight: u64) {
-        if let Some(lag) = sample.lag {
+    fn count(&mut self, timing: &Timing, ended: f64, in_flight: u64) {
+        if let Some(lag) = timing.lag {
             self.tally.lag_us.record(lag);
         }
-        let (step, latency) = (self.step(ended, in_flight), sample.latency);
-        let success = match &sample.outcome {
+        let (open, latency) = (self.open_interval(ended, in_flight), timing.latency);
+        let success = match &timing.outcome {
             Ok(success) => success,
             Err(failure) => {
-                step.interval.errors += 1;
+                open.interval.errors += 1;
                 return count_failure(&mut self.tally, failure, latency);
             }
         };
-        step.latencies.record(latency);
+        open.latencies.record(latency);
         let tally = &mut self.tally;
         tally.histogram_us.record(latency);
         tally.service_us.record(latency.saturating_sub(success.before_send));
@@ -237,7 +237,7 @@ mod tests {
             server_timing: "queue;dur=2.5, pool;desc=\"t4\"",
             ..Success::default()
         });
-        recorder.record(Sample {
+        recorder.record(Timing {
             due,
             latency: Duration::from_secs_f64(seconds),
             lag: None,
@@ -266,7 +266,7 @@ mod tests {
             .timeline
             .intervals
             .values()
-            .for_each(|step| in_timeline.extend(step.histogram_us.pairs()));
+            .for_each(|open| in_timeline.extend(open.histogram_us.pairs()));
         assert_eq!(in_timeline, tally.histogram_us);
     }
 
@@ -275,7 +275,7 @@ mod tests {
         let (mut recorder, failure) = (Recorder::default(), Failure::new("UNAVAILABLE", "down"));
         let fail = |recorder: &mut Recorder, due| {
             let latency = Duration::from_millis(1);
-            recorder.record(Sample { due, latency, lag: None, outcome: Err(&failure) });
+            recorder.record(Timing { due, latency, lag: None, outcome: Err(&failure) });
         };
         fail(&mut recorder, 0.0);
         served(&mut recorder, 0.0, 0.5);

@@ -74,7 +74,7 @@ impl Phase {
     }
 
     /// Waits until the stages call for sender number `index`. Returns whether load goes on.
-    async fn await_turn(&self, stream: &Stream, index: usize) -> bool {
+    async fn await_stage(&self, stream: &Stream, index: usize) -> bool {
         let stages = &stream.prepared.workload.stages;
         while index as f64 + 0.5 > stream.amount * stages.factor(self.from.elapsed().as_secs_f64())
         {
@@ -107,7 +107,7 @@ pub fn start(stream: &Arc<Stream>, phase: &Arc<Phase>) {
 
 async fn closed_loop(stream: Arc<Stream>, phase: Arc<Phase>, lane: usize) {
     let mut slot = None;
-    while phase.await_turn(&stream, lane).await
+    while phase.await_stage(&stream, lane).await
         && let at = Instant::now()
         && phase.admit(&stream, at)
     {
@@ -132,9 +132,9 @@ pub async fn start_job(stream: &Stream, job: &Job, lane: usize) -> Result<(), (F
 async fn job_thread(stream: Arc<Stream>, phase: Arc<Phase>, job: Job, lane: usize, thread: u32) {
     let mut random =
         SmallRng::seed_from_u64(stream.prepared.seed ^ ((lane as u64) << 32 | u64::from(thread)));
-    // Real jobs do not start in step, so the first event is already under way.
+    // Real jobs do not start together, so the first event is already under way.
     let (mut slot, mut left) = (None, random.random::<f64>());
-    'events: while phase.await_turn(&stream, lane).await {
+    'events: while phase.await_stage(&stream, lane).await {
         if let Err((failure, latency)) = start_job(&stream, &job, lane).await {
             if thread == 0 {
                 stream.recorder.lock().record_lost_job(&failure, latency);

@@ -15,7 +15,7 @@ pub struct Sequencer {
     settings: Sequences,
     ids: Range<u64>,
     has_text_ids: bool,
-    /// Where each sequence of the input files lies among their steps.
+    /// Where each sequence of the input files lies among their samples.
     streams: Vec<Range<usize>>,
     state: Mutex<State>,
 }
@@ -31,7 +31,7 @@ pub struct Sequence {
     id: u64,
     sent: usize,
     length: usize,
-    steps: Option<Range<usize>>,
+    samples: Option<Range<usize>>,
 }
 
 pub struct SequenceStep {
@@ -73,17 +73,17 @@ impl Sequencer {
         let state = &mut *self.state.lock();
         let mut ids = (state.next_id..self.ids.end).chain(self.ids.clone());
         let id = ids.find(|&id| state.live.insert(id)).unwrap_or(self.ids.start);
-        let steps =
+        let samples =
             state.started.checked_rem(self.streams.len()).map(|index| self.streams[index].clone());
         (state.next_id, state.started) = (id + 1, state.started + 1);
-        let length = match (self.settings.length, &steps) {
-            (None, Some(steps)) => steps.len(),
+        let length = match (self.settings.length, &samples) {
+            (None, Some(samples)) => samples.len(),
             (length, _) => {
                 let factor = 1.0 + self.settings.variation * state.random.random_range(-1.0..=1.0);
                 (f64::from(length.unwrap_or(USUAL_LENGTH)) * factor).round() as usize
             }
         };
-        Sequence { id, sent: 0, length, steps }
+        Sequence { id, sent: 0, length, samples }
     }
 
     /// The next step of the sequence in `slot`, or of a new one. `ends_now` cuts it short.
@@ -102,7 +102,7 @@ impl Sequencer {
             Parameter("sequence_start".into(), ParameterChoice::BoolParam(index == 0)),
             Parameter("sequence_end".into(), ParameterChoice::BoolParam(is_last)),
         ];
-        let data = sequence.steps.as_ref().map(|steps| steps.start + index % steps.len());
+        let data = sequence.samples.as_ref().map(|samples| samples.start + index % samples.len());
         SequenceStep { id, is_last, data, parameters }
     }
 

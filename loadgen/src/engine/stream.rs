@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::{
     Prepared,
-    recorder::{Recorder, Sample, Success},
+    recorder::{Recorder, Success, Timing},
     senders::Phase,
     sequences::Sequence,
 };
@@ -173,7 +173,7 @@ impl Stream {
         });
         let mut recorder = self.recorder.lock();
         recorder.in_flight -= 1;
-        recorder.record(Sample {
+        recorder.record(Timing {
             due: phase.seconds(due.at),
             latency: now - due.at,
             lag: due.lag,

@@ -69,14 +69,14 @@ type Line = (f64, f64, Vec<(u64, u64)>);
 
 fn intervals(summary: &Summary) -> Vec<Line> {
     let (timeline, (began, from)) = (&summary.tally.timeline, summary.origin);
-    let steps = timeline.intervals.iter().map(|(&at, step)| {
+    let intervals = timeline.intervals.iter().map(|(&at, interval)| {
         (
             began + f64::from(at) * timeline.step_seconds,
             timeline.step_seconds,
-            step.histogram_us.pairs().collect(),
+            interval.histogram_us.pairs().collect(),
         )
     });
-    let mut lines: Vec<Line> = steps.collect();
+    let mut lines: Vec<Line> = intervals.collect();
     // A lost agent leaves totals and no timeline, so its requests form one interval.
     let mut rest: std::collections::BTreeMap<_, _> = summary.histogram_us.pairs().collect();
     for (micros, count) in lines.iter().flat_map(|line| &line.2) {

@@ -48,13 +48,13 @@ pub fn write(results: &Results, out: &mut dyn Write) -> anyhow::Result<()> {
 }
 
 fn view(name: &str, summary: &Summary) -> Value {
-    let (tally, step) = (&summary.tally, summary.tally.timeline.step_seconds);
+    let (tally, width) = (&summary.tally, summary.tally.timeline.step_seconds);
     let points = tally.timeline.intervals.iter().map(|(&at, interval)| {
         let latencies = Latencies::from(interval.histogram_us.clone());
         json!({
-            "at": f64::from(at) * step - summary.origin.1,
-            "requests_per_second": interval.finished as f64 / step,
-            "errors_per_second": interval.errors as f64 / step,
+            "at": f64::from(at) * width - summary.origin.1,
+            "requests_per_second": interval.finished as f64 / width,
+            "errors_per_second": interval.errors as f64 / width,
             "latency_ms": (latencies.count() > 0).then(|| Percentiles::from(&latencies)),
         })
     });
@@ -72,6 +72,6 @@ fn view(name: &str, summary: &Summary) -> Value {
     view["unmeasured"] = json!(summary.unmeasured);
     view["pools"] = pools.collect();
     view["service_histogram_us"] = json!(tally.service_us);
-    view["timeline"] = json!({ "step_seconds": step, "points": points.collect::<Value>() });
+    view["timeline"] = json!({ "step_seconds": width, "points": points.collect::<Value>() });
     view
 }

@@ -159,7 +159,7 @@ pub struct Data {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sequences {
-    /// Default: the steps in the input data, or else 20.
+    /// Default: the samples in the input data, or else 20.
     pub length: Option<u32>,
     pub variation: f64,
     /// How many are open at once, at a rate.

@@ -114,7 +114,7 @@ struct MixTable {
 
 impl Scenario {
     pub fn parse(text: &str) -> anyhow::Result<Scenario> {
-        // The parser's own report quotes the line, which may hold a token.
+        // The parser's own message quotes the line, which may hold a token.
         let scenario: Scenario = toml::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             anyhow::anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message())

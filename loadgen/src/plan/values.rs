@@ -178,18 +178,18 @@ impl fmt::Display for Parameter {
 pub struct Range<T> {
     pub start: T,
     pub end: T,
-    pub step: T,
+    pub stride: T,
 }
 
 impl<T: Copy + From<u8>> Range<T> {
     pub fn only(value: T) -> Range<T> {
-        Range { start: value, end: value, step: 1.into() }
+        Range { start: value, end: value, stride: 1.into() }
     }
 }
 
 impl From<Range<u32>> for Range<f64> {
     fn from(range: Range<u32>) -> Self {
-        Range { start: range.start.into(), end: range.end.into(), step: range.step.into() }
+        Range { start: range.start.into(), end: range.end.into(), stride: range.stride.into() }
     }
 }
 
@@ -205,8 +205,8 @@ impl<T: Copy + FromStr + Into<f64> + From<u8>> FromStr for Range<T> {
         let range = match text.split(':').enumerate().map(number).collect::<Result<Vec<T>, _>>()?[..]
         {
             [start] => Range::only(start),
-            [start, end] => Range { start, end, step: 1.into() },
-            [start, end, step] => Range { start, end, step },
+            [start, end] => Range { start, end, stride: 1.into() },
+            [start, end, stride] => Range { start, end, stride },
             _ => return Err("write START, START:END or START:END:STEP".into()),
         };
         match range.end.into() {
@@ -220,7 +220,7 @@ impl<T: Copy + FromStr + Into<f64> + From<u8>> FromStr for Range<T> {
 
 impl<T: fmt::Display> fmt::Display for Range<T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}:{}:{}", self.start, self.end, self.step)
+        write!(f, "{}:{}:{}", self.start, self.end, self.stride)
     }
 }
 
@@ -249,7 +249,7 @@ mod tests {
 
     #[test]
     fn only_a_ranges_end_may_be_zero() {
-        assert_eq!("2:0:3".parse(), Ok(Range { start: 2, end: 0, step: 3u32 }));
+        assert_eq!("2:0:3".parse(), Ok(Range { start: 2, end: 0, stride: 3u32 }));
         for text in ["0", "4:1", "1:2:0", "nan", "1:2:3:4", ""] {
             assert!(text.parse::<Range<f64>>().is_err(), "{text}");
         }

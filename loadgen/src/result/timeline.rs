@@ -1,4 +1,4 @@
-//! A level's course in time, in bounded memory: the step doubles as the level goes on.
+//! A level's course in time, in bounded memory: the intervals double in width as the level goes on.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::latencies::Packed;
 
-const FIRST_STEP: f64 = 0.125;
+const FIRST_WIDTH: f64 = 0.125;
 const MAX_INTERVALS: u32 = 128;
 /// The span is cut into about this many pieces, which are taken to be independent.
 const BATCHES: usize = 10;
@@ -19,11 +19,11 @@ const T_95: [f64; 18] = [
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Timeline {
     pub step_seconds: f64,
-    /// By steps since the level began.
+    /// By intervals since the level began.
     pub intervals: BTreeMap<u32, Interval>,
 }
 
-/// What ended in one step.
+/// What ended in one interval.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Interval {
     pub finished: u64,
@@ -35,18 +35,18 @@ pub struct Interval {
 
 impl Default for Timeline {
     fn default() -> Self {
-        Timeline { step_seconds: FIRST_STEP, intervals: BTreeMap::new() }
+        Timeline { step_seconds: FIRST_WIDTH, intervals: BTreeMap::new() }
     }
 }
 
 impl Timeline {
     pub fn is_valid(&self) -> bool {
-        (FIRST_STEP..1e12).contains(&self.step_seconds)
+        (FIRST_WIDTH..1e12).contains(&self.step_seconds)
             && self.intervals.keys().all(|&at| at < MAX_INTERVALS)
     }
 
-    /// When the step that holds this time ends.
-    pub fn end_of_step(&self, seconds: f64) -> f64 {
+    /// When the interval that holds this time ends.
+    pub fn end_of_interval(&self, seconds: f64) -> f64 {
         ((seconds / self.step_seconds).floor() + 1.0) * self.step_seconds
     }
 
@@ -80,7 +80,7 @@ impl Timeline {
         }
     }
 
-    /// The steps that lie wholly within a span, in order.
+    /// The intervals that lie wholly within a span, in order.
     fn within(&self, from: f64, seconds: f64) -> Vec<Option<&Interval>> {
         let first = (from / self.step_seconds - 1e-6).ceil() as u32;
         let end = ((from + seconds) / self.step_seconds + 1e-6).floor() as u32;
@@ -89,13 +89,13 @@ impl Timeline {
 
     /// Half the width of a 95% confidence interval of requests a second, by batch means.
     pub fn uncertainty(&self, from: f64, seconds: f64) -> Option<f64> {
-        let steps = self.within(from, seconds);
-        let size = (steps.len() / BATCHES).max(1);
+        let intervals = self.within(from, seconds);
+        let size = (intervals.len() / BATCHES).max(1);
         let rate = |batch: &[Option<&Interval>]| {
-            batch.iter().flatten().map(|step| step.finished as f64).sum::<f64>()
+            batch.iter().flatten().map(|interval| interval.finished as f64).sum::<f64>()
                 / (size as f64 * self.step_seconds)
         };
-        let rates: Vec<f64> = steps.chunks_exact(size).map(rate).collect();
+        let rates: Vec<f64> = intervals.chunks_exact(size).map(rate).collect();
         let (t, count) = (T_95.get(rates.len().checked_sub(3)?)?, rates.len() as f64);
         let mean = rates.iter().sum::<f64>() / count;
         let variance = rates.iter().map(|rate| (rate - mean).powi(2)).sum::<f64>() / (count - 1.0);
@@ -104,10 +104,11 @@ impl Timeline {
 
     /// By how many requests the backlog grew, if it did in every quarter of the span.
     pub fn steady_growth(&self, from: f64, seconds: f64) -> Option<u64> {
-        let steps = self.within(from, seconds);
+        let intervals = self.within(from, seconds);
         let lowest = |quarter: usize| {
-            let own = &steps[quarter * steps.len() / 4..(quarter + 1) * steps.len() / 4];
-            own.iter().flatten().map(|step| step.in_flight).min()
+            let own =
+                &intervals[quarter * intervals.len() / 4..(quarter + 1) * intervals.len() / 4];
+            own.iter().flatten().map(|interval| interval.in_flight).min()
         };
         let lows = [lowest(0)?, lowest(1)?, lowest(2)?, lowest(3)?];
         lows.is_sorted_by(|earlier, later| earlier < later).then(|| lows[3] - lows[0])
@@ -118,12 +119,12 @@ impl Timeline {
 mod tests {
     use super::*;
 
-    fn timeline(steps: u32, interval: impl Fn(u32) -> (u64, u64)) -> Timeline {
+    fn timeline(intervals: u32, counts: impl Fn(u32) -> (u64, u64)) -> Timeline {
         let mut timeline = Timeline::default();
-        for step in 0..steps {
-            let (finished, in_flight) = interval(step);
+        for interval in 0..intervals {
+            let (finished, in_flight) = counts(interval);
             timeline.add(
-                f64::from(step) * FIRST_STEP,
+                f64::from(interval) * FIRST_WIDTH,
                 &Interval { finished, in_flight, ..Interval::default() },
             );
         }
@@ -140,7 +141,7 @@ mod tests {
     #[test]
     fn the_interval_is_students() {
         // Ten batches of 80 and 160 a second: s = 42.16, and 2.262 × s / √10 = 30.16.
-        let varying = timeline(80, |step| (10 + u64::from(step / 8 % 2) * 10, 0));
+        let varying = timeline(80, |interval| (10 + u64::from(interval / 8 % 2) * 10, 0));
         assert!((varying.uncertainty(0.0, 10.0).unwrap() - 30.16).abs() < 0.01);
         assert_eq!(timeline(80, |_| (10, 0)).uncertainty(0.0, 10.0), Some(0.0));
         assert_eq!(varying.uncertainty(0.0, 0.25), None);
@@ -148,7 +149,13 @@ mod tests {
 
     #[test]
     fn a_stall_that_clears_is_no_growth() {
-        assert_eq!(timeline(80, |step| (1, step.into())).steady_growth(0.0, 10.0), Some(60));
-        assert_eq!(timeline(80, |step| (1, u64::from(step % 65))).steady_growth(0.0, 10.0), None);
+        assert_eq!(
+            timeline(80, |interval| (1, interval.into())).steady_growth(0.0, 10.0),
+            Some(60)
+        );
+        assert_eq!(
+            timeline(80, |interval| (1, u64::from(interval % 65))).steady_growth(0.0, 10.0),
+            None
+        );
     }
 }

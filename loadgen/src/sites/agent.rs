@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Hello, LINK_VERSION, Order, Report,
+    Answer, Hello, LINK_VERSION, Order,
     link::{self, Link},
 };
 use crate::{
@@ -69,7 +69,7 @@ impl Agent {
         let mut link = Link::new(stream);
         let served = self.serve(&mut link, stop).await;
         if let Err(error) = &served {
-            link.offerer()(Report::Failed(format!("{error:#}")));
+            link.offerer()(Answer::Failed(format!("{error:#}")));
         }
         link.close().await;
         served
@@ -109,7 +109,7 @@ impl Agent {
     async fn serve(&self, link: &mut Link<Order>, stop: &CancellationToken) -> anyhow::Result<()> {
         let (clock, mut session, mut ready) = (Instant::now(), None, None::<Ready>);
         loop {
-            let report = match stop
+            let answer = match stop
                 .run_until_cancelled(link.receive())
                 .await
                 .context("its operator stopped it")?
@@ -123,7 +123,7 @@ impl Agent {
                         return Ok(());
                     };
                     session = Some(opened);
-                    Report::Ready
+                    Answer::Ready
                 }
                 Order::Prepare(level) => {
                     let preparing = session.as_ref().context("no plan has come")?.prepare(level);
@@ -131,9 +131,9 @@ impl Agent {
                     if ready.is_none() {
                         return Ok(());
                     }
-                    Report::Ready
+                    Answer::Ready
                 }
-                Order::TellTime => Report::Time(clock.elapsed().as_micros() as u64),
+                Order::TellTime => Answer::Time(clock.elapsed().as_micros() as u64),
                 Order::Start(micros) => {
                     let at =
                         clock + Duration::from_micros(micros).min(clock.elapsed() + LATEST_START);
@@ -142,7 +142,7 @@ impl Agent {
                 Order::Stop => continue,
                 Order::Finish => return Ok(()),
             };
-            link.send(&report).await?;
+            link.send(&answer).await?;
         }
     }
 
@@ -197,13 +197,13 @@ async fn run_level(
     ready: Ready,
     at: Instant,
     stop: &CancellationToken,
-) -> anyhow::Result<Report> {
+) -> anyhow::Result<Answer> {
     note(&format!("Running at {}.", ready.load));
     let (stop, offer) = (stop.child_token(), link.offerer());
-    let mut running = pin!(ready.run(at, &stop, |parts| offer(Report::Progress(parts))));
+    let mut running = pin!(ready.run(at, &stop, |parts| offer(Answer::Progress(parts))));
     loop {
         tokio::select! {
-            parts = &mut running => return Ok(Report::Done(parts)),
+            parts = &mut running => return Ok(Answer::Done(parts)),
             order = link.receive() => order.map(|_| stop.cancel()).context(LOST)?,
         }
     }

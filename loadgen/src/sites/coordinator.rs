@@ -18,7 +18,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Hello, LINK_VERSION, Order, Report,
+    Answer, Hello, LINK_VERSION, Order,
     link::{self, Link, SILENCE},
 };
 use crate::{
@@ -48,7 +48,7 @@ pub struct Fleet {
 struct Member {
     site: String,
     machine: Machine,
-    link: Link<Report>,
+    link: Link<Answer>,
     /// A moment here, the agent's clock at that moment, and the round trip that showed it.
     clock: (Instant, u64, Duration),
 }
@@ -120,15 +120,15 @@ impl Fleet {
     }
 
     /// Does the same with every agent at once. One that fails is noted, and left out from then on.
-    async fn each(&mut self, step: impl AsyncFn(usize, &mut Member) -> anyhow::Result<()>) {
-        let steps = self.members.iter_mut().enumerate().map(async |(index, member)| {
-            let trouble = step(index, member)
+    async fn each(&mut self, action: impl AsyncFn(usize, &mut Member) -> anyhow::Result<()>) {
+        let actions = self.members.iter_mut().enumerate().map(async |(index, member)| {
+            let trouble = action(index, member)
                 .await
                 .err()
                 .map(|error| printable(&format!("site '{}' dropped out: {error:#}", member.site)));
             trouble.inspect(|trouble| note(trouble))
         });
-        let mut troubles = join_all(steps).await.into_iter();
+        let mut troubles = join_all(actions).await.into_iter();
         self.members.retain(|_| {
             troubles.next().flatten().map(|trouble| self.troubles.push(trouble)).is_none()
         });
@@ -160,7 +160,7 @@ impl Fleet {
         self.check_any_left()
     }
 
-    /// `progress` gets every site's latest figures, whenever one of them reports.
+    /// `progress` gets every site's latest figures, whenever one of them sends some.
     pub async fn run(
         &mut self,
         stop: &CancellationToken,
@@ -188,7 +188,7 @@ impl Fleet {
             member.follow(start, stop, keep).await.inspect_err(|_| {
                 for part in &mut latest.lock()[index] {
                     let message = format!(
-                        "its agent was lost after {:.0} s; what it had reported is kept",
+                        "its agent was lost after {:.0} s; what it had sent is kept",
                         part.seconds
                     );
                     part.warnings.push(Warning { kind: WarningKind::Partial, message });
@@ -209,14 +209,14 @@ impl Fleet {
 }
 
 impl Member {
-    async fn receive(&mut self) -> anyhow::Result<Report> {
+    async fn receive(&mut self) -> anyhow::Result<Answer> {
         match self.link.receive().await? {
-            Report::Failed(why) => Err(anyhow!(why)),
-            report => Ok(report),
+            Answer::Failed(why) => Err(anyhow!(why)),
+            answer => Ok(answer),
         }
     }
 
-    async fn ask(&mut self, order: &Order) -> anyhow::Result<Report> {
+    async fn ask(&mut self, order: &Order) -> anyhow::Result<Answer> {
         self.link.send(order).await?;
         self.receive().await
     }
@@ -226,8 +226,8 @@ impl Member {
         self.clock.2 = Duration::MAX;
         for _ in 0..5 {
             let asked = Instant::now();
-            let Report::Time(micros) = self.ask(&Order::TellTime).await? else {
-                bail!("it answered out of turn")
+            let Answer::Time(micros) = self.ask(&Order::TellTime).await? else {
+                bail!("it sent an unexpected message")
             };
             let round_trip = asked.elapsed();
             if round_trip < self.clock.2 {
@@ -249,8 +249,8 @@ impl Member {
             .await?;
         let collect = async |member: &mut Member| loop {
             match member.receive().await? {
-                Report::Progress(parts) => keep(parts)?,
-                Report::Done(parts) => {
+                Answer::Progress(parts) => keep(parts)?,
+                Answer::Done(parts) => {
                     let mut warnings = parts.iter().flat_map(|part| &part.warnings);
                     let has_quit = warnings.any(|warning| warning.kind == WarningKind::Partial)
                         && !stop.is_cancelled();
@@ -258,7 +258,7 @@ impl Member {
                     ensure!(!has_quit, "it was stopped at its site");
                     return Ok(());
                 }
-                _ => bail!("it answered out of turn"),
+                _ => bail!("it sent an unexpected message"),
             }
         };
         if let Some(collected) = stop.run_until_cancelled(collect(self)).await {

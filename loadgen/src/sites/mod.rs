@@ -38,7 +38,7 @@ enum Order {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Report {
+enum Answer {
     Ready,
     Time(u64),
     /// All of the level so far, without timelines.

@@ -8,7 +8,7 @@ const MERGED_WEIGHT: f64 = 0.5;
 /// In simulations of mixed pools, weights from 0.3 to 0.5 give about the same tail, and 0 a longer one.
 const IDLE_WEIGHT: f64 = 0.3;
 
-/// Seconds. A size is only the client's claim until the request has run.
+/// Seconds. A size is only what the client says until the request has run.
 const LONGEST_ESTIMATE: f64 = 60.0;
 
 impl Lane {
@@ -56,7 +56,7 @@ impl Lane {
     #[inline]
     pub fn finish(&self, now: Time, size: f64, others: f64) -> f64 {
         let busy = self.busy_for(now, size);
-        // Models take turns, so the others can at most double the time.
+        // Models alternate, so the others can at most double the time.
         busy + others.min(busy).max(0.0) + self.path + self.bias
     }
 

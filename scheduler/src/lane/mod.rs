@@ -308,12 +308,12 @@ impl Lane {
             self.state.observer.add_request(now, load.rows, load.size);
             let (requests, size) = self.state.observer.company(now, &load.mark, load.size);
             let batches = self.batches(requests, size);
-            let turns = (batches / f64::from(self.instances)).max(1.0);
+            let rounds = (batches / f64::from(self.instances)).max(1.0);
             let batch = if batches < requests { size / batches } else { load.size };
             // Requests that joined its batch later explain some lateness, which is no fault of the server.
-            let hindsight = self.path + turns * self.curve.seconds(batch);
+            let hindsight = self.path + rounds * self.curve.seconds(batch);
             let forecasts = self.measured.then_some((load.forecast, hindsight));
-            self.state.observer.served(now, &load.mark, forecasts, batch, turns);
+            self.state.observer.served(now, &load.mark, forecasts, batch, rounds);
             self.relearn();
             let modelled = self.share_of_batch(load.size, batch);
             self.state.calibration.add(modelled, load.rows);

@@ -35,7 +35,7 @@ pub struct Observer {
     /// since it gains only from those, or to a plan, which weighs each batch itself.
     pub widened_at: Option<Time>,
     /// The count and summed latency of our own requests since the last statistics.
-    unreported: (f64, f64),
+    since_reading: (f64, f64),
     outside: Average,
     error: Average,
     spread: Average,
@@ -78,7 +78,7 @@ impl Observer {
         if in_flight.0 == 0 {
             self.busy_since = now;
         }
-        // Until a request has been served, its size is only the client's claim.
+        // Until a request has been served, its size is only what the client says.
         if self.warmth == Warmth::Cold {
             (self.request_size, self.request_rows) = Default::default();
             self.add_request(now, rows, size);
@@ -122,17 +122,17 @@ impl Observer {
         (latency - self.path()).max(0.05 * latency)
     }
 
-    /// Records a reply whose request stayed in the server for `turns` batches of about `batch`.
+    /// Records a reply whose request stayed in the server for `rounds` batches of about `batch`.
     pub fn served(
         &mut self,
         now: Time,
         mark: &Mark,
         forecasts: Option<(f64, f64)>,
         batch: f64,
-        turns: f64,
+        rounds: f64,
     ) {
         let latency = now.since(mark.sent);
-        self.unreported = (self.unreported.0 + 1.0, self.unreported.1 + latency);
+        self.since_reading = (self.since_reading.0 + 1.0, self.since_reading.1 + latency);
         let has_statistics =
             self.statistics_at.is_some_and(|at| now.since(at) < STATISTICS_LAST.max(4.0 * latency));
         // While the load changes, a reply's wait and its company belong to different batches.
@@ -157,7 +157,7 @@ impl Observer {
                 }
             }
         }
-        let seconds = self.seconds_inside(latency) / turns;
+        let seconds = self.seconds_inside(latency) / rounds;
         if !has_statistics && !is_settled {
             self.speed.observe_level(now, batch, seconds, 1.0);
         } else if !has_statistics {
@@ -170,7 +170,7 @@ impl Observer {
     }
 
     pub fn handle_statistics(&mut self, now: Time, statistics: &Statistics) {
-        let (count, latency) = std::mem::take(&mut self.unreported);
+        let (count, latency) = std::mem::take(&mut self.since_reading);
         // Other clients' requests say nothing about the size of our rows, or about our path.
         let Some(row_size) = self.row_size().filter(|_| !statistics.batches.is_empty()) else {
             return;

@@ -4,7 +4,7 @@ use crate::Time;
 
 /// Failures in a row, of requests that others then served, which take a lane out.
 const STRIKES: u32 = 3;
-/// Seconds between trial requests to a lane that is out: the first, doubling to the last.
+/// Seconds between probations of a lane that is out: the first, doubling to the last.
 const EJECTION: (f64, f64) = (1.0, 8.0);
 /// Seconds that a lane rests after it turns a request away, likewise.
 const PAUSE: (f64, f64) = (0.01, 1.0);
@@ -20,7 +20,7 @@ pub struct Standing {
     strikes: u32,
     /// Seconds of the current ejection; 0 if the lane is in.
     ejection: f64,
-    trial_at: Time,
+    probation_at: Time,
     pause: f64,
     paused_until: Time,
     /// Requests at which the server's queue was last full. It creeps up again.
@@ -32,8 +32,8 @@ impl Standing {
         self.ejection > 0.0
     }
 
-    pub fn is_due_for_trial(&self, now: Time) -> bool {
-        self.trial_at <= now
+    pub fn is_due_for_probation(&self, now: Time) -> bool {
+        self.probation_at <= now
     }
 
     pub fn ready_at(&self) -> Time {
@@ -60,12 +60,12 @@ impl Standing {
         if !self.is_ejected() {
             self.ejection = EJECTION.0;
         }
-        self.trial_at = now.plus(self.ejection);
+        self.probation_at = now.plus(self.ejection);
     }
 
-    pub fn start_trial(&mut self, now: Time) {
+    pub fn start_probation(&mut self, now: Time) {
         self.ejection = (2.0 * self.ejection).min(EJECTION.1);
-        self.trial_at = now.plus(self.ejection);
+        self.probation_at = now.plus(self.ejection);
     }
 
     pub fn pause(&mut self, now: Time) {

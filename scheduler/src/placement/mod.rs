@@ -27,7 +27,7 @@ pub enum Choice {
         migrated: bool,
         sample: bool,
     },
-    /// A step of a plan.
+    /// A move of a plan.
     Planned {
         entry: Entry,
         lane: usize,

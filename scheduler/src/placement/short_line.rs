@@ -6,13 +6,13 @@ use super::{Choice, Placement};
 use crate::{
     Policy, Wait,
     lane::Batch,
-    plan::{MOST_LANES, MOST_REQUESTS, Outlook, Planner, Step},
+    plan::{MOST_LANES, MOST_REQUESTS, Move, Outlook, Planner},
     queue::{Entry, Tier},
 };
 
 /// With more requests waiting, full windows matter more than their order.
 const SHORT_LINE: usize = 2 * MOST_REQUESTS;
-/// Seconds. A timer stays until it fires, and a batch's size is only its client's claim.
+/// Seconds. A timer stays until it fires, and a batch's size is only what its client says.
 const LONGEST_PAUSE: f64 = 1.0;
 
 type PerLane<T> = SmallVec<[T; MOST_LANES]>;
@@ -20,7 +20,7 @@ type PerRequest<T> = SmallVec<[T; MOST_REQUESTS]>;
 
 impl Placement<'_> {
     /// `None` leaves the choice to the general rules. The plan is the same whichever tenant's turn
-    /// it is, and its step may be another's.
+    /// it is, and its move may be another's.
     pub(super) fn choose_by_plan(&self) -> Option<Choice> {
         let is_plain = self.policy == Policy::EarliestFinish && !self.queue.class.starts_sequence;
         if !self.model.is_small() || !is_plain || self.model.waiting() > SHORT_LINE {
@@ -41,7 +41,7 @@ impl Placement<'_> {
         }
 
         let planner = Planner::new(self.now, &lanes, &requests, size, self.model.traffic);
-        if let Some(Step { request, lane }) = planner.next_step() {
+        if let Some(Move { request, lane }) = planner.next_move() {
             return Some(Choice::Planned { entry: entries[request], lane: positions[lane] });
         }
         let why = match lanes.iter().any(Outlook::is_due) {

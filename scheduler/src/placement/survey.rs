@@ -8,8 +8,8 @@ const NEGLECT: f64 = 2.0;
 /// At most one request in this many is such a sample.
 const SAMPLE_EVERY: usize = 16;
 
-/// Seconds that a trial may be overdue before it falls to a request that has only one try.
-const RISKY_TRIAL_AFTER: f64 = 60.0;
+/// Seconds that a probation may be overdue before it falls to a request that has only one try.
+const RISKY_PROBATION_AFTER: f64 = 60.0;
 
 /// A lane and its cost: seconds to the reply, under the default policy.
 #[derive(Clone, Copy)]
@@ -99,7 +99,7 @@ impl Placement<'_> {
         let rows = self.model.rows_to_fit(tracked.request.rows, class.affinity.allowed);
         let may_sample = self.policy == Policy::EarliestFinish
             && !class.starts_sequence
-            && self.model.turn - self.model.sampled_on >= SAMPLE_EVERY;
+            && self.model.dispatches - self.model.sampled_on >= SAMPLE_EVERY;
         let neglected_before = self.now.plus(-NEGLECT);
 
         let mut survey = Survey::default();
@@ -166,24 +166,25 @@ impl Placement<'_> {
         offers.min_by(|a, b| a.cost.total_cmp(&b.cost))
     }
 
-    /// A trial may hang or fail, so its request should be able to afford another try. Where no
+    /// A probation may hang or fail, so its request should be able to afford another try. Where no
     /// such request comes, any will do in the end, or the lane would be out for good.
     fn may_try_ejected(&self, lane: &Lane, tracked: &Tracked) -> bool {
-        let patience = if tracked.can_afford_a_hang(self.now) { 0.0 } else { RISKY_TRIAL_AFTER };
-        lane.state.standing.is_due_for_trial(self.now.plus(-patience))
+        let patience =
+            if tracked.can_afford_a_hang(self.now) { 0.0 } else { RISKY_PROBATION_AFTER };
+        lane.state.standing.is_due_for_probation(self.now.plus(-patience))
     }
 
     #[inline(always)]
     fn cost(&self, index: usize, lane: &Lane, entry: Entry) -> f64 {
         let count = self.model.lanes.len();
-        let turn = || ((index + count - self.model.turn % count) % count) as f64;
+        let rotation = || ((index + count - self.model.dispatches % count) % count) as f64;
         match self.policy {
             _ if self.queue.class.starts_sequence => {
                 let slots = lane.state.spec.sequences.map_or(1, |spec| spec.slots.max(1));
                 f64::from(lane.state.sequences + 1) / f64::from(slots)
             }
-            Policy::RoundRobin => turn(),
-            Policy::LeastRequest => f64::from(lane.requests) + turn() / count as f64,
+            Policy::RoundRobin => rotation(),
+            Policy::LeastRequest => f64::from(lane.requests) + rotation() / count as f64,
             Policy::EarliestFinish if self.is_thrifty => lane.estimate(entry.size),
             // The last term spreads requests while nothing has been measured.
             Policy::EarliestFinish => {

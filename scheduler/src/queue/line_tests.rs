@@ -68,10 +68,10 @@ proptest! {
 
     #[test]
     fn every_request_is_served_once_and_in_the_order_that_was_shown(
-        steps in vec((0..8u8, 0..5u64, 0..3u64, prop_oneof![0..9u32, Just(u32::MAX)]), 0..80),
+        actions in vec((0..8u8, 0..5u64, 0..3u64, prop_oneof![0..9u32, Just(u32::MAX)]), 0..80),
     ) {
         let (mut line, mut waiting) = (Line::default(), Vec::<Entry>::new());
-        for (arrival, (action, caller, priority, cost)) in steps.into_iter().enumerate() {
+        for (arrival, (action, caller, priority, cost)) in actions.into_iter().enumerate() {
             if action < 5 || waiting.is_empty() {
                 waiting.push(entry(caller, priority, arrival as u64, cost));
                 line.push(waiting[waiting.len() - 1], action == 0);

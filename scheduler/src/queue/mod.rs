@@ -199,9 +199,9 @@ impl Queue {
             }
             // Besides this request: corrections of earlier ones, and its work in other queues.
             let total = tenant.work_in(pools);
-            let step =
+            let advance =
                 (total - std::mem::replace(&mut flow.counted, total)).clamp(0.0, work + MAX_LEAD);
-            flow.time += virtual_time(step, tenant).max(1);
+            flow.time += virtual_time(advance, tenant).max(1);
             if is_owed {
                 // A guarantee above its share must not run up a debt.
                 flow.time = flow.time.min(*clock + virtual_time(work + MAX_LAG, tenant));
@@ -272,7 +272,7 @@ impl Queue {
         self.offset -= (self.clock() - other_clock - (MAX_LEAD * 1e9) as VirtualTime).max(0);
     }
 
-    /// Forgets tenants that have no claim on the queue, and no debt to it.
+    /// Forgets tenants that have nothing in the queue, and no debt to it.
     pub fn prune(&mut self, tenants: &SlotMap<TenantId, Tenant>) {
         self.flows.retain(|&id, flow| {
             flow.line.len() > 0

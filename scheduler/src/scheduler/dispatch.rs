@@ -195,7 +195,7 @@ impl Scheduler {
         host.work += load.work;
         host.requests += 1;
         host.guests += u32::from(migrated);
-        model.turn += 1;
+        model.dispatches += 1;
         model.latest_size = size;
         self.refresh_lane(now, model_id, server);
 

@@ -266,10 +266,9 @@ impl Scheduler {
         self.requests.is_empty()
             && self.permits.is_empty()
             && self.tenants.values().all(|t| t.requests == 0 && t.running == 0 && !t.has_overdraft)
-            && self
-                .servers
-                .values()
-                .all(|server| server.requests == 0 && !server.hosts_trial && server.claim.is_none())
+            && self.servers.values().all(|server| {
+                server.requests == 0 && !server.hosts_trial && server.right_of_way.is_none()
+            })
             && self
                 .models
                 .values()

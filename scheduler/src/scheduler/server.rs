@@ -26,7 +26,7 @@ pub(crate) struct Server {
     pub(super) opportunists: u32,
     /// Instances with work, over all models.
     pub(super) busy_instances: u32,
-    pub(super) claim: Option<Claim>,
+    pub(super) right_of_way: Option<RightOfWay>,
     pub(super) overlap: Overlap,
     pub(super) gpus_in_use: Rate,
     /// When it was last sent work beside another model's.
@@ -39,10 +39,10 @@ pub(crate) struct Server {
 /// Of the tenants with work on a server, the one that has had the least. Queues share out one
 /// model's time, and this makes the server's other models give way.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Claim {
+pub(crate) struct RightOfWay {
     pub tenant: TenantId,
     pub(super) model: ModelId,
-    /// The claim ends with it.
+    /// It ends with it.
     pub(super) permit: PermitId,
 }
 
@@ -61,13 +61,13 @@ impl Server {
             return self.requests - self.opportunists >= self.spec.gpus.max(1);
         }
         // Within one model, its queue has settled whose turn it is.
-        self.claim.is_some_and(|claim| {
-            claim.tenant != tenant
-                && claim.model != model_id
+        self.right_of_way.is_some_and(|holder| {
+            holder.tenant != tenant
+                && holder.model != model_id
                 && self.busy_instances.saturating_sub(lane.busy_instances())
                     >= self.spec.gpus.max(1)
                 && tenants[tenant].yields_to(
-                    &tenants[claim.tenant],
+                    &tenants[holder.tenant],
                     now,
                     lane.pool,
                     model.lanes.len(),

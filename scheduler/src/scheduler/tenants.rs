@@ -1,6 +1,6 @@
 //! Tenants: their limits, what each attempt costs them, and how they stand.
 
-use super::{Permit, Scheduler, State, server::Claim};
+use super::{Permit, Scheduler, State, server::RightOfWay};
 use crate::{
     Health, Outcome, PermitId, Refusal, RequestId, TenantId, TenantSpec, TenantStatus, Time, Wait,
     tenant::Tenant,
@@ -120,12 +120,13 @@ impl Scheduler {
         server.opportunists += u32::from(permit.is_opportunistic);
 
         let tenant = &self.tenants[permit.tenant];
-        let takes_claim = server.claim.is_none_or(|claim| {
-            claim.tenant == permit.tenant
-                || self.tenants[claim.tenant].yields_to(tenant, now, permit.charge.pool, 0)
+        let takes_it = server.right_of_way.is_none_or(|holder| {
+            holder.tenant == permit.tenant
+                || self.tenants[holder.tenant].yields_to(tenant, now, permit.charge.pool, 0)
         });
-        if takes_claim && !permit.is_opportunistic {
-            server.claim = Some(Claim { tenant: permit.tenant, model: permit.model, permit: id });
+        if takes_it && !permit.is_opportunistic {
+            server.right_of_way =
+                Some(RightOfWay { tenant: permit.tenant, model: permit.model, permit: id });
         }
     }
 
@@ -160,7 +161,7 @@ impl Scheduler {
         tenant.gpus.add(now, seconds);
         server.gpus_in_use.add(now, seconds);
         server.opportunists -= u32::from(permit.is_opportunistic);
-        server.claim.take_if(|claim| claim.permit == id);
+        server.right_of_way.take_if(|holder| holder.permit == id);
         seconds
     }
 }

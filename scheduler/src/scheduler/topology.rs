@@ -28,7 +28,7 @@ impl Scheduler {
             guests: 0,
             opportunists: 0,
             busy_instances: 0,
-            claim: None,
+            right_of_way: None,
             overlap: Default::default(),
             gpus_in_use: Default::default(),
             mixed_at: None,

@@ -156,9 +156,9 @@ impl Scheduler {
                 let model = &mut self.models[id];
                 let server = model.lanes[lane].server;
                 if sample && model.lanes[lane].ejected {
-                    model.lanes[lane].state.standing.start_trial(now);
+                    model.lanes[lane].state.standing.start_probation(now);
                 } else if sample {
-                    model.sampled_on = model.turn;
+                    model.sampled_on = model.dispatches;
                 }
                 self.dispatch(
                     now,

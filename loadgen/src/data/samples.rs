@@ -1,4 +1,4 @@
-//! Input files as steps: the tensors of one row each, with the outputs expected of them.
+//! Input files as samples: the tensors of one row each, with the outputs expected of them.
 
 use std::collections::BTreeMap;
 
@@ -29,7 +29,7 @@ pub struct Row {
 
 /// By the tensors' places in the model.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Step {
+pub struct Sample {
     pub inputs: BTreeMap<usize, Row>,
     pub expected: BTreeMap<usize, Row>,
 }
@@ -41,8 +41,8 @@ pub struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// Returns streams of steps, none empty. For a model with sequences, each is one sequence.
-    pub fn read(&self, files: &[DataFile]) -> anyhow::Result<Vec<Vec<Step>>> {
+    /// Returns streams of samples, none empty. For a model with sequences, each is one sequence.
+    pub fn read(&self, files: &[DataFile]) -> anyhow::Result<Vec<Vec<Sample>>> {
         let (mut streams, mut columns) = (Vec::new(), Columns::default());
         for file in files {
             let read = self.read_file(file, files.len() == 1, &mut streams, &mut columns);
@@ -50,12 +50,12 @@ impl Reader<'_> {
         }
         let has_columns = columns.first_file.is_some() || streams.is_empty();
         if let Some(file) = files.last().filter(|_| has_columns) {
-            let first = columns.steps.first().cloned().unwrap_or_default();
+            let first = columns.samples.first().cloned().unwrap_or_default();
             self.check_whole(&first).with_context(|| {
                 let folder = file.shown_as.rsplit_once('/').filter(|_| file.is_in_folder);
                 folder.map_or(file.shown_as.clone(), |(folder, _)| folder.into())
             })?;
-            streams.push(columns.steps);
+            streams.push(columns.samples);
         }
         Ok(streams)
     }
@@ -64,7 +64,7 @@ impl Reader<'_> {
         &self,
         file: &DataFile,
         is_alone: bool,
-        streams: &mut Vec<Vec<Step>>,
+        streams: &mut Vec<Vec<Sample>>,
         columns: &mut Columns,
     ) -> anyhow::Result<()> {
         let is_known = self.model.find(&file.tensor).is_some();
@@ -95,18 +95,18 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn read_json(&self, bytes: &[u8]) -> anyhow::Result<Vec<Vec<Step>>> {
+    fn read_json(&self, bytes: &[u8]) -> anyhow::Result<Vec<Vec<Sample>>> {
         let file: Value =
             serde_json::from_str(&text::decode(bytes)).context("it is not JSON, .npy or .npz")?;
         let data = file["data"].as_array().filter(|data| !data.is_empty());
-        let data = data.context("it needs a \"data\" array with at least one step")?;
+        let data = data.context("it needs a \"data\" array with at least one sample")?;
         let expected = file.get("validation_data");
         if !data[0].is_array() {
             return Ok(vec![self.stream("", &file["data"], expected)?]);
         }
         check_same_length("", data, expected)?;
-        let stream = |(index, steps)| {
-            self.stream(&format!("[{index}]"), steps, expected.map(|streams| &streams[index]))
+        let stream = |(index, samples)| {
+            self.stream(&format!("[{index}]"), samples, expected.map(|streams| &streams[index]))
         };
         data.iter().enumerate().map(stream).collect()
     }
@@ -114,27 +114,29 @@ impl Reader<'_> {
     fn stream(
         &self,
         at: &str,
-        steps: &Value,
+        samples: &Value,
         expected: Option<&Value>,
-    ) -> anyhow::Result<Vec<Step>> {
-        let steps = steps.as_array().filter(|steps| !steps.is_empty());
-        let steps = steps.with_context(|| format!("data{at} must be an array of steps"))?;
-        check_same_length(at, steps, expected)?;
-        let step = |(index, inputs)| {
+    ) -> anyhow::Result<Vec<Sample>> {
+        let samples = samples.as_array().filter(|samples| !samples.is_empty());
+        let samples = samples.with_context(|| format!("data{at} must be an array of samples"))?;
+        check_same_length(at, samples, expected)?;
+        let sample = |(index, inputs)| {
             let place = || format!("data{at}[{index}]");
-            let mut step =
-                Step { inputs: self.tensors(inputs, true).with_context(place)?, ..Step::default() };
-            self.check_whole(&step).with_context(place)?;
+            let mut sample = Sample {
+                inputs: self.tensors(inputs, true).with_context(place)?,
+                ..Sample::default()
+            };
+            self.check_whole(&sample).with_context(place)?;
             if let Some(expected) = expected {
                 let outputs = self.tensors(&expected[index], false);
-                step.expected = outputs.with_context(|| format!("validation_{}", place()))?;
+                sample.expected = outputs.with_context(|| format!("validation_{}", place()))?;
             }
-            Ok(step)
+            Ok(sample)
         };
-        steps.iter().enumerate().map(step).collect()
+        samples.iter().enumerate().map(sample).collect()
     }
 
-    fn tensors(&self, step: &Value, are_inputs: bool) -> anyhow::Result<BTreeMap<usize, Row>> {
+    fn tensors(&self, sample: &Value, are_inputs: bool) -> anyhow::Result<BTreeMap<usize, Row>> {
         let specs = if are_inputs { &self.model.inputs } else { &self.model.outputs };
         let tensor = |(name, value): (&String, &Value)| {
             let Some(place) = specs.iter().position(|spec| spec.name == *name) else {
@@ -147,8 +149,9 @@ impl Reader<'_> {
             let row = self.json_row(&specs[place], value);
             Ok((place, row.with_context(|| specs[place].to_string())?))
         };
-        step.as_object()
-            .context("a step maps tensors' names to their values")?
+        sample
+            .as_object()
+            .context("a sample maps tensors' names to their values")?
             .iter()
             .map(tensor)
             .collect()
@@ -199,11 +202,11 @@ impl Reader<'_> {
         Ok(Row { dims, bytes: bytes.into() })
     }
 
-    fn check_whole(&self, step: &Step) -> anyhow::Result<()> {
+    fn check_whole(&self, sample: &Sample) -> anyhow::Result<()> {
         for (place, spec) in self.model.inputs.iter().enumerate() {
-            ensure!(spec.is_optional || step.inputs.contains_key(&place), "{spec} is missing");
+            ensure!(spec.is_optional || sample.inputs.contains_key(&place), "{spec} is missing");
         }
-        ensure!(!step.inputs.is_empty(), "it gives no input");
+        ensure!(!sample.inputs.is_empty(), "it gives no input");
         Ok(())
     }
 }
@@ -233,7 +236,7 @@ fn plain_file(bytes: &[u8], spec: &Spec) -> anyhow::Result<Vec<u8>> {
 /// Files that each hold one tensor's rows, side by side.
 #[derive(Default)]
 struct Columns {
-    steps: Vec<Step>,
+    samples: Vec<Sample>,
     first_file: Option<String>,
 }
 
@@ -246,13 +249,13 @@ impl Columns {
         rows: Vec<Row>,
     ) -> anyhow::Result<()> {
         let first = self.first_file.get_or_insert_with(|| {
-            self.steps.resize(rows.len(), Step::default());
+            self.samples.resize(rows.len(), Sample::default());
             format!("{spec} of {}", file.shown_as)
         });
-        let (count, others) = (rows.len(), self.steps.len());
+        let (count, others) = (rows.len(), self.samples.len());
         ensure!(count == others, "it has {count} rows, but {first} has {others}");
-        for (step, row) in self.steps.iter_mut().zip(rows) {
-            let tensors = if spec.is_input { &mut step.inputs } else { &mut step.expected };
+        for (sample, row) in self.samples.iter_mut().zip(rows) {
+            let tensors = if spec.is_input { &mut sample.inputs } else { &mut sample.expected };
             ensure!(tensors.insert(place, row).is_none(), "it is given twice");
         }
         Ok(())
