@@ -11,11 +11,14 @@ use parking_lot::Mutex;
 use tidegate_protos::Status;
 
 use crate::{
+    base::{
+        config::Endpoint,
+        memory::{Account, Intake},
+        secrets::Credential,
+    },
     catalog::View,
-    config::Endpoint,
     gateway::Gateway,
-    identity::{Certificate, Credential, Identity},
-    memory::{Account, Intake},
+    identity::{Certificate, Identity},
     tenants::{Occupant, Seat, Tenant},
 };
 

@@ -5,13 +5,12 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     admin::Admin,
+    base::{config::Config, memory::Budget, metrics::Metrics},
     catalog::{Catalog, Fleet},
-    config::Config,
     control::statistics::Totals,
     discovery::Discoveries,
     dispatch::{Dispatcher, Tracer},
-    memory::Budget,
-    metrics::Metrics,
+    metrics::Cache,
     replicas::Replicas,
     telemetry::Telemetry,
     tenants::{Ledger, Roster, Seats},
@@ -36,6 +35,7 @@ pub struct Gateway {
     pub admin: Admin,
     pub statistics: Totals,
     pub metrics: Metrics,
+    pub server_pages: Cache,
     pub tracer: Tracer,
     pub workers: usize,
     /// Cancelled when shutdown begins.
@@ -60,6 +60,7 @@ impl Gateway {
             budget: Budget::new(&config.limits),
             statistics: Totals::default(),
             metrics: Metrics::default(),
+            server_pages: Cache::default(),
             tracer: Tracer::default(),
             workers,
             draining: CancellationToken::new(),

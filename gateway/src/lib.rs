@@ -6,17 +6,16 @@
 
 mod admin;
 mod backend;
+mod base;
 mod catalog;
 mod cli;
 mod client;
-mod config;
 mod control;
 mod discovery;
 mod dispatch;
 mod gateway;
 mod grpc;
 mod identity;
-mod memory;
 mod metrics;
 mod replicas;
 mod rest;
@@ -26,13 +25,12 @@ mod tenants;
 
 #[doc(hidden)]
 pub use cli::main;
-use rand::random;
 
 /// Gives the fuzzer the text parsers, which are otherwise private.
 #[cfg(feature = "fuzzing")]
 pub fn fuzz_parsers(data: &[u8]) {
     let text = String::from_utf8_lossy(data);
-    config::fuzz(data);
+    base::config::fuzz(data);
     metrics::fuzz(&text);
-    let _ = catalog::Version::requested(&text);
+    let _ = base::names::Version::requested(&text);
 }

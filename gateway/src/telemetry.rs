@@ -5,16 +5,19 @@ use std::time::{Duration, Instant, SystemTime};
 
 use http::{HeaderMap, HeaderValue, Method, header};
 use parking_lot::Mutex;
+use rand::random;
 use serde_json::{Value, json};
 use tidegate_protos::text::printable;
 
 use crate::{
     backend::HttpPool,
-    config::TelemetryConfig,
-    dispatch::{Report, Transport, wait_name},
+    base::{
+        config::TelemetryConfig,
+        metrics::Metrics,
+        names::{Fate, Transport, wait_name},
+    },
+    dispatch::Report,
     gateway::Gateway,
-    metrics::{Fate, Metrics},
-    random,
 };
 
 const TRACEPARENT: &str = "traceparent";

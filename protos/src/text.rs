@@ -4,18 +4,11 @@ use std::{io, path::Path};
 
 /// UTF-8 or UTF-16, with any byte-order mark dropped and any line ending made `\n`.
 pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        // Another encoding is harmless in comments. In a name, the name's own check fails.
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
-    };
+    // Another encoding is harmless in comments. In a name, the name's own check fails.
+    let text = encoding_rs::UTF_8.decode(bytes).0;
     match text.contains('\r') {
         true => text.replace("\r\n", "\n").replace('\r', "\n"),
-        false => text,
+        false => text.into(),
     }
 }
 

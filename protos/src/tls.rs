@@ -92,6 +92,17 @@ pub struct Authorities {
     pub skipped: Vec<TlsError>,
 }
 
+/// None at all.
+impl Default for Authorities {
+    fn default() -> Self {
+        Authorities {
+            roots: RootCertStore::empty().into(),
+            revocations: Vec::new(),
+            skipped: Vec::new(),
+        }
+    }
+}
+
 impl Authorities {
     /// One PEM file, or a folder in which other files may lie too.
     pub fn read(path: &Path) -> Result<Authorities, TlsError> {
@@ -223,6 +234,11 @@ impl Connector {
             config.into()
         });
         Ok(Connector { configs, server_name: None })
+    }
+
+    /// For a library that makes its own connections.
+    pub fn settings(&self, alpn: Alpn) -> ClientConfig {
+        (*self.configs[alpn as usize]).clone()
     }
 
     pub async fn connect(&self, stream: TcpStream, host: &str, alpn: Alpn) -> io::Result<Stream> {

@@ -8,12 +8,14 @@ use percent_encoding::percent_decode_str;
 use serde::Serialize;
 use tidegate_protos::text::csv_cell;
 
-use super::{TOKEN_VARIABLE, page, state, status};
+use super::{page, state, status};
 use crate::{
+    base::{
+        config::{HostPort, Origin, is_loopback},
+        secrets::{ADMIN_TOKEN_VARIABLE, Credential, digest},
+    },
     client::{Client, Connection},
-    config::{HostPort, Origin, is_loopback},
     gateway::Gateway,
-    identity::{Credential, digest},
     metrics,
     rest::{self, Response},
     tenants::{Override, UsageRow},
@@ -78,12 +80,12 @@ fn authorize(peer: &Connection, head: &mut Parts) -> Result<(), Refusal> {
         _ if may_go_without => Ok(()),
         (Some(_), _) => Err((
             StatusCode::UNAUTHORIZED,
-            format!("this needs the admin token ({TOKEN_VARIABLE})"),
+            format!("this needs the admin token ({})", ADMIN_TOKEN_VARIABLE),
         )),
         (None, _) => Err((
             StatusCode::FORBIDDEN,
             format!(
-                "this needs an admin token, and the gateway was started without {TOKEN_VARIABLE}"
+                "this needs an admin token, and the gateway was started without {ADMIN_TOKEN_VARIABLE}"
             ),
         )),
     }

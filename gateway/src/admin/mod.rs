@@ -20,11 +20,15 @@ use tidegate_scheduler::Health;
 use tokio::{sync::Mutex, time::Instant};
 
 use crate::{
-    catalog::Remembered, config::Config, gateway::Gateway, identity::digest, tenants::UsageRow,
+    base::{
+        config::Config,
+        secrets::{ADMIN_TOKEN_VARIABLE, READ_TOKEN_VARIABLE, digest, token_from_environment},
+    },
+    catalog::Remembered,
+    gateway::Gateway,
+    tenants::UsageRow,
 };
 
-const TOKEN_VARIABLE: &str = "TIDEGATE_ADMIN_TOKEN";
-const READ_TOKEN_VARIABLE: &str = "TIDEGATE_READ_TOKEN";
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 /// A replica's usage shows at the others only once it is saved.
 const SHARED_SAVE_INTERVAL: Duration = Duration::from_secs(9);
@@ -39,18 +43,15 @@ pub struct Admin {
     pools: parking_lot::Mutex<[BTreeMap<String, Remembered>; 2]>,
 }
 
-fn from_environment(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty())
-}
-
 pub fn token() -> Option<String> {
-    from_environment(TOKEN_VARIABLE).or_else(|| from_environment(READ_TOKEN_VARIABLE))
+    token_from_environment(ADMIN_TOKEN_VARIABLE)
+        .or_else(|| token_from_environment(READ_TOKEN_VARIABLE))
 }
 
 impl Admin {
     pub fn open(config: &Config) -> anyhow::Result<Admin> {
-        let [token, read_token] = [TOKEN_VARIABLE, READ_TOKEN_VARIABLE]
-            .map(|name| from_environment(name).map(|token| digest(token.as_bytes())));
+        let [token, read_token] = [ADMIN_TOKEN_VARIABLE, READ_TOKEN_VARIABLE]
+            .map(|name| token_from_environment(name).map(|token| digest(token.as_bytes())));
         let (path, is_named) = &config.state_file;
         let is_needed = token.is_some()
             || *is_named

@@ -6,8 +6,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_scheduler::{Health, PoolStatus, TenantStatus};
 
 use crate::{
-    config::TenantRules,
-    dispatch::wait_name,
+    base::{config::TenantRules, names::wait_name},
     gateway::Gateway,
     replicas::{Replicas, Report},
     tenants::Occupant,
@@ -195,7 +194,7 @@ pub fn pools(gateway: &Gateway) -> Vec<Pool> {
     let all = gateway.dispatcher.with(|scheduler, now| scheduler.pools(now));
     // So that the replicas' demands add up to one server.
     let first_server = 1.0 / gateway.replicas.as_ref().map_or(1, Replicas::count) as f64;
-    let describe = |pool: &Arc<crate::config::Pool>| {
+    let describe = |pool: &Arc<crate::base::config::Pool>| {
         let PoolStatus { servers, gpus, gpus_in_use, gpus_demanded } = all[usize::from(pool.index)];
         let gpus_demanded = if gateway.fleet.awaits_first_server(pool) {
             first_server

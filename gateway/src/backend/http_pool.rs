@@ -19,8 +19,10 @@ use tidegate_protos::{
     tls::{Alpn, Connector},
 };
 
-use super::connect;
-use crate::{config::HostPort, serve::worker_index};
+use crate::base::{
+    config::HostPort,
+    net::{connect, worker_index},
+};
 
 /// Below the five seconds after which many servers close an idle connection, which would race
 /// with a request on it.

@@ -14,7 +14,7 @@ use tidegate_protos::{
 };
 
 use super::Description;
-use crate::catalog::{ModelKey, Version};
+use crate::base::names::{ModelKey, Version};
 
 /// Descriptions that are read again on each poll, in case a reload has changed them.
 const REREAD_PER_POLL: usize = 4;

@@ -6,7 +6,6 @@ mod inventory;
 mod monitor;
 
 use std::{
-    io,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -19,19 +18,18 @@ use tidegate_protos::{
     Rope,
     grpc::{CallError, Channel, Reply, frame},
     method,
-    tls::{Alpn, Connector, Stream},
+    tls::Alpn,
 };
 use tidegate_scheduler::ServerId;
-use tokio::{net::TcpStream, sync::Mutex};
+use tokio::sync::Mutex;
 
 use crate::{
-    config::{BackendConfig, HostPort},
+    base::{
+        config::BackendConfig,
+        net::{connect, worker_index},
+    },
     control::statistics::Ledger,
-    serve::{tune_socket, worker_index},
 };
-
-/// Long enough for two lost SYNs. A silent server's work is rescued sooner, by its probes.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Backend {
     pub id: ServerId,
@@ -109,22 +107,4 @@ async fn ping(channel: &Channel) -> Result<Reply, CallError> {
     channel
         .unary(method!("ServerLive"), Default::default(), frame(Rope::default(), false), 1024)
         .await
-}
-
-pub async fn connect(
-    address: &HostPort,
-    tls: Option<Arc<Connector>>,
-    alpn: Alpn,
-) -> Result<Stream, CallError> {
-    let connecting = async {
-        let stream = TcpStream::connect(address.to_string()).await.inspect(tune_socket)?;
-        match tls {
-            Some(tls) => tls.connect(stream, address.host(), alpn).await,
-            None => Ok(Stream::Left(stream)),
-        }
-    };
-    let connected = tokio::time::timeout(CONNECT_TIMEOUT, connecting).await;
-    connected
-        .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
-        .map_err(|error| CallError::Unsent(format!("cannot connect to {address}: {error}")))
 }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     backend::{self, Backend},
-    config::{BackendConfig, HostPort, Pool},
+    base::config::{BackendConfig, HostPort, Pool},
     gateway::Gateway,
 };
 

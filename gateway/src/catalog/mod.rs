@@ -4,7 +4,6 @@ mod election;
 mod fleet;
 mod publish;
 mod standby;
-mod version;
 mod view;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -12,16 +11,16 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 pub use fleet::Fleet;
 pub use standby::Remembered;
 use tidegate_scheduler::{ModelId, Pools};
-pub use version::{Version, leading_integer};
 pub use view::View;
 
 use crate::{
     backend::{Backend, Description},
-    config::{ModelRule, Pool},
-    metrics::{LaneMetrics, ModelMetrics},
+    base::{
+        config::{ModelRule, Pool},
+        metrics::{LaneMetrics, ModelMetrics},
+        names::{ModelKey, Version},
+    },
 };
-
-pub type ModelKey = (String, Version);
 
 #[derive(Default)]
 pub struct Catalog {

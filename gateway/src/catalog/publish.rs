@@ -7,12 +7,15 @@ use std::{
 
 use tidegate_scheduler::{LaneSpec, ModelId, Pools, ServerId, ServerSpec};
 
-use super::{Catalog, Holder, ModelKey, ModelVersion, election::elect};
+use super::{Catalog, Holder, ModelVersion, election::elect};
 use crate::{
     backend::{Backend, Description, Inventory},
-    config::{BackendConfig, Config},
+    base::{
+        config::{BackendConfig, Config},
+        metrics::LaneMetrics,
+        names::ModelKey,
+    },
     gateway::Gateway,
-    metrics::LaneMetrics,
 };
 
 /// What the scheduler has been told.

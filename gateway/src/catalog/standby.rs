@@ -7,8 +7,10 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 use tidegate_protos::inference::ModelConfigResponse;
 
-use super::Version;
-use crate::backend::{Backend, Description, Inventory};
+use crate::{
+    backend::{Backend, Description, Inventory},
+    base::names::Version,
+};
 
 /// A server that is never up, and holds what the pool's servers last held.
 pub struct Standby {

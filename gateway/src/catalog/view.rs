@@ -3,8 +3,11 @@ use std::sync::Arc;
 use tidegate_protos::{Code, Status};
 use tidegate_scheduler::Pools;
 
-use super::{Catalog, Holder, ModelVersion, Version};
-use crate::{backend::Backend, config::TenantRules};
+use super::{Catalog, Holder, ModelVersion};
+use crate::{
+    backend::Backend,
+    base::{config::TenantRules, names::Version},
+};
 
 /// The part of the catalog that one client can reach.
 pub struct View {

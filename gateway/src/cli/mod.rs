@@ -6,7 +6,7 @@ use std::{ffi::OsString, process::ExitCode};
 use clap::Parser;
 
 use crate::{
-    config::{Config, Source, Watched},
+    base::config::{Config, Source, Watched},
     serve,
 };
 

@@ -18,7 +18,7 @@ use super::tables;
 use crate::{
     admin::{self, status},
     backend::HttpPool,
-    config::{Amount, Origin, Url},
+    base::config::{Amount, Origin, Url},
     tenants::Override,
 };
 

@@ -7,7 +7,7 @@ use tidegate_scheduler::{Batches, Statistics};
 
 use crate::{
     backend::{Inventory, MAX_NESTING},
-    catalog::ModelKey,
+    base::names::ModelKey,
 };
 
 type Changes = BTreeMap<ModelKey, Statistics>;

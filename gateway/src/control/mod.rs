@@ -16,7 +16,8 @@ use tidegate_protos::{
 };
 
 use crate::{
-    catalog::{Holder, Version, View},
+    base::names::Version,
+    catalog::{Holder, View},
     client::Client,
 };
 

@@ -18,7 +18,7 @@ use tidegate_scheduler::Statistics;
 use super::{counters, ensemble};
 use crate::{
     backend::Backend,
-    catalog::{ModelKey, Version},
+    base::names::{ModelKey, Version},
     client::Client,
     gateway::Gateway,
 };

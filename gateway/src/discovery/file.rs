@@ -3,7 +3,7 @@
 use std::{path::Path, time::Duration};
 
 use super::{Lookup, with_usual_ports};
-use crate::config::{HostPort, Origin};
+use crate::base::config::{HostPort, Origin};
 
 const POLL: Duration = Duration::from_millis(250);
 

@@ -14,7 +14,7 @@ use kube::{
 };
 
 use super::{Lookup, Server, with_usual_ports};
-use crate::config::Service;
+use crate::base::config::Service;
 
 /// Servers come and go within seconds, so a longer back-off would cost more than it spares.
 const RETRY: Duration = Duration::from_secs(1);

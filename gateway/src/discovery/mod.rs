@@ -19,7 +19,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    config::{BackendConfig, Config, Discovery, HostPort},
+    base::config::{BackendConfig, Config, Discovery, HostPort},
     gateway::Gateway,
 };
 

@@ -16,11 +16,10 @@ use super::{
     outcome::{self, Attempted},
 };
 use crate::{
+    base::{memory::Account, names::Fate},
     catalog::{Holder, ModelVersion},
     client::Client,
     gateway::Gateway,
-    memory::Account,
-    metrics::Fate,
     tenants::{Tenant, Usage},
 };
 

@@ -18,21 +18,23 @@ pub use dispatcher::Dispatcher;
 pub use flight::Flight;
 use flight::Landing;
 pub use outcome::Ending;
-pub use report::{Report, Transport};
+pub use report::Report;
 use tidegate_protos::{
     Code, Status,
     grpc::CallError,
     scan::{RequestHead, SequenceId},
 };
 use tidegate_scheduler::{Affinity, Pools, Refusal, Request, Step};
-pub use trace::{Tracer, wait_name};
+pub use trace::Tracer;
 
 use crate::{
+    base::{
+        names::{Fate, Transport},
+        secrets::digest,
+    },
     catalog::{Holder, ModelVersion},
     client::Client,
     control,
-    identity::digest,
-    metrics::Fate,
     telemetry::Span,
 };
 

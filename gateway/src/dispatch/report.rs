@@ -12,22 +12,15 @@ use tidegate_scheduler::{Dispatch, Outcome, Refusal, Wait};
 
 use super::{Job, deadline_exceeded};
 use crate::{
+    base::names::Fate,
     catalog::{Holder, ModelVersion},
     client::Client,
     gateway::Gateway,
-    metrics::Fate,
     tenants::{self, Tenant, Usage},
 };
 
 const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
 const NEAR_DEADLINE: f32 = 0.8;
-
-#[derive(Clone, Copy, Debug)]
-pub enum Transport {
-    Grpc,
-    Stream,
-    Http,
-}
 
 pub struct Report {
     gateway: Arc<Gateway>,
@@ -43,10 +36,6 @@ pub struct Report {
     pub attempt: Option<(Arc<Holder>, Instant)>,
     pub fate: Fate,
     pub error: Option<Status>,
-}
-
-impl Transport {
-    pub const NAMES: [&str; 3] = ["grpc", "stream", "http"];
 }
 
 impl Report {

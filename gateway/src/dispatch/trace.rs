@@ -12,10 +12,12 @@ use std::{
 use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use serde_json::json;
-use tidegate_scheduler::Wait;
 
-use super::{Report, Transport};
-use crate::metrics::{Fate, Metrics};
+use super::Report;
+use crate::base::{
+    metrics::Metrics,
+    names::{Fate, Transport, wait_name},
+};
 
 const FORMAT_VERSION: u32 = 1;
 /// Lines that may wait for the disk. Beyond that they are counted and dropped.
@@ -91,21 +93,4 @@ fn write(file: File, lines: &mpsc::Receiver<String>) -> io::Result<()> {
         file.flush()?;
     }
     Ok(())
-}
-
-pub fn wait_name(wait: Wait) -> &'static str {
-    match wait {
-        Wait::FullWindows => "full_windows",
-        Wait::FasterServer => "faster_server",
-        Wait::PreferredPool => "preferred_pool",
-        Wait::NoServer => "no_server",
-        Wait::Deadline => "deadline",
-        Wait::SequenceSlot => "sequence_slot",
-        Wait::PreviousStep => "previous_step",
-        Wait::Retry => "retry",
-        Wait::Quarantine => "quarantine",
-        Wait::Cap => "cap",
-        Wait::Share => "share",
-        Wait::SpareCapacity => "spare_capacity",
-    }
 }

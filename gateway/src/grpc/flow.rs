@@ -14,7 +14,7 @@ use std::{
 use parking_lot::Mutex;
 use tidegate_protos::tls::Stream;
 
-use crate::memory::{Account, Lease, Outgoing, Share};
+use crate::base::memory::{Account, Lease, Outgoing, Share};
 
 const BASE: usize = 65_535;
 /// Enough for 10 Gbit/s over a 50 ms path.

@@ -12,9 +12,9 @@ use tidegate_protos::{
 
 use super::{Call, Reader, Writer, unparsable};
 use crate::{
+    base::{memory::Body, names::Transport},
     client::Client,
-    dispatch::{self, Ending, Exchange, Handled, Job, Leg, Transport},
-    memory::Body,
+    dispatch::{self, Ending, Exchange, Handled, Job, Leg},
     tenants::Alias,
 };
 

@@ -30,9 +30,8 @@ use tidegate_protos::{
 use writer::Writer;
 
 use crate::{
+    base::{memory::Outgoing, secrets::Credential},
     client::{Client, Connection},
-    identity::Credential,
-    memory::Outgoing,
 };
 
 /// Frames are buffered whole before the budget sees them, so this is also a cost per connection.

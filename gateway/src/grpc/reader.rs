@@ -11,8 +11,8 @@ use tidegate_protos::{
 
 use super::flow::{Activity, Flow};
 use crate::{
+    base::memory::{Body, Patience, Throttle},
     client::Client,
-    memory::{Body, Patience, Throttle},
 };
 
 /// Reads the messages of one call.

@@ -22,10 +22,9 @@ use super::{
     writer::StreamWriter,
 };
 use crate::{
+    base::{memory::Lease, names::Transport, secrets::Credential},
     client::Connection,
-    dispatch::{self, Failure, Handled, Job, Transport},
-    identity::Credential,
-    memory::Lease,
+    dispatch::{self, Failure, Handled, Job},
 };
 
 /// At shutdown a stream ends once it has been idle for this long, so that a sequence in

@@ -8,7 +8,7 @@ use tidegate_protos::{
     grpc::{ACCEPT_ENCODING, CONTENT_TYPE, Reply},
 };
 
-use crate::memory::{Account, Outgoing};
+use crate::base::memory::{Account, Outgoing};
 
 /// Answers one call. Sending fails only if the client has gone, and then nothing is left to do.
 pub struct Writer {

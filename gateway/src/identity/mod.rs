@@ -12,14 +12,16 @@ use std::{
 };
 
 pub use certificate::Certificate;
-use http::{HeaderMap, header};
 use ipnet::IpNet;
 pub use jwt::{Issuer, KeySet};
 pub use remote::Remote;
 use tidegate_protos::{Code, Status};
 use wildmatch::WildMatch;
 
-use crate::config::TenantRules;
+use crate::base::{
+    config::TenantRules,
+    secrets::{Credential, digest},
+};
 
 /// Subjects become names, and so metric labels.
 const LONGEST_SUBJECT: usize = 512;
@@ -39,45 +41,6 @@ pub struct Identity {
     /// Set if `rules` is a template.
     pub subject: Option<String>,
     pub expires: Option<SystemTime>,
-}
-
-/// A request's `authorization`. It has no `Debug`, so that no log can hold it.
-#[derive(Clone, Default)]
-pub struct Credential(Option<Box<[u8]>>);
-
-impl Credential {
-    /// Takes it out of the headers, which may then go on to a server.
-    pub fn take(headers: &mut HeaderMap) -> Credential {
-        headers.remove(header::PROXY_AUTHORIZATION);
-        let header::Entry::Occupied(entry) = headers.entry(header::AUTHORIZATION) else {
-            return Credential(None);
-        };
-        // Two of them are as wrong as an empty one.
-        let only = entry.iter().nth(1).is_none().then(|| entry.get().as_bytes().into());
-        entry.remove();
-        Credential(Some(only.unwrap_or_default()))
-    }
-
-    pub fn is_given(&self) -> bool {
-        self.0.is_some()
-    }
-
-    pub fn bearer_token(&self) -> Option<&str> {
-        let (scheme, token) = str::from_utf8(self.0.as_ref()?).ok()?.trim().split_once(' ')?;
-        scheme.eq_ignore_ascii_case("bearer").then(|| token.trim_start())
-    }
-
-    pub fn is_same(&self, other: &Credential) -> bool {
-        match (&self.0, &other.0) {
-            (Some(a), Some(b)) => aws_lc_rs::constant_time::verify_slices_are_equal(a, b).is_ok(),
-            (a, b) => a.is_none() && b.is_none(),
-        }
-    }
-}
-
-pub fn digest(token: &[u8]) -> [u8; 32] {
-    let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, token);
-    digest.as_ref().try_into().expect("SHA-256 has 32 bytes")
 }
 
 fn refusal(why: impl std::fmt::Display) -> Status {

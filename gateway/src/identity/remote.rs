@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{Issuer, KeySet};
-use crate::{backend::HttpPool, config::Url};
+use crate::{backend::HttpPool, base::config::Url};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 /// Anybody can send a token with an unknown key id.

@@ -1,74 +1,20 @@
-use std::sync::Weak;
-
-use prometheus::{GaugeVec, Registry, TextEncoder, core::Collector};
-
-use super::{VALID, options};
-use crate::gateway::Gateway;
+use crate::{base::metrics::Series, gateway::Gateway};
 
 /// The gateway's own series, then the servers'.
 pub async fn scrape(gateway: &Gateway) -> String {
-    let mut text =
-        TextEncoder::new().encode_to_string(&collect(gateway).gather()).unwrap_or_default();
-    text.push_str(&gateway.metrics.upstream.read(gateway).await);
-    text
-}
-
-pub fn add(registry: &Registry, metric: &(impl Collector + Clone + 'static)) {
-    // Fails only for a twin, which adds nothing.
-    let _ = registry.register(Box::new(metric.clone()));
-}
-
-fn collect(gateway: &Gateway) -> Registry {
-    let (registry, metrics) = (Registry::new(), &gateway.metrics);
-    for counter in [
-        &metrics.rescues,
-        &metrics.migrations,
-        &metrics.connections_refused,
-        &metrics.unauthenticated,
-        &metrics.readers_evicted,
-        &metrics.trace_dropped,
-    ] {
-        add(&registry, counter);
-    }
-    add(&registry, &metrics.retries);
-    add(&registry, &metrics.reloads);
-    add(&registry, &metrics.connections);
-    for model in metrics.models.lock().values().filter_map(Weak::upgrade) {
-        model.requests.iter().flatten().for_each(|counter| add(&registry, counter));
-        add(&registry, &model.queue_seconds);
-        add(&registry, &model.backend_seconds);
-        add(&registry, &model.near_deadline);
-    }
-    metrics
-        .lanes
-        .lock()
-        .values()
-        .filter_map(Weak::upgrade)
-        .for_each(|lane| add(&registry, &lane.requests));
-    add_state(&registry, gateway);
-    add_pools(&registry, gateway);
-    super::tenants::add_tenants(&registry, gateway);
-    registry
-}
-
-/// Registers a gauge, and returns what sets its series.
-pub fn gauge(
-    registry: &Registry,
-    name: &str,
-    help: &str,
-    labels: &[&str],
-) -> impl Fn(&[&str], f64) + use<> {
-    let gauge = GaugeVec::new(options(name, help, &[]), labels).expect(VALID);
-    add(registry, &gauge);
-    move |values: &[&str], value: f64| gauge.with_label_values(values).set(value)
+    let series = gateway.metrics.series();
+    add_state(&series, gateway);
+    add_pools(&series, gateway);
+    super::tenants::add_tenants(&series, gateway);
+    series.to_text() + &gateway.server_pages.read(gateway).await
 }
 
 pub fn flag(is_set: bool) -> f64 {
     u8::from(is_set).into()
 }
 
-fn add_pools(registry: &Registry, gateway: &Gateway) {
-    let by_pool = |name, help| gauge(registry, name, help, &["pool"]);
+fn add_pools(series: &Series, gateway: &Gateway) {
+    let by_pool = |name, help| series.gauge(name, help, &["pool"]);
     let gpus = by_pool("pool_gpus", "GPUs of the pool's servers that take work.");
     let in_use =
         by_pool("pool_gpus_in_use", "GPUs used through this gateway over the last second.");
@@ -84,12 +30,8 @@ fn add_pools(registry: &Registry, gateway: &Gateway) {
         from_zero(name, flag(pool.scale_from_zero));
         failing(name, flag(gateway.discoveries.failure(&pool.name).is_some()));
     }
-    let servers = gauge(
-        registry,
-        "model_servers",
-        "Servers of the model that are up.",
-        &["model", "version"],
-    );
+    let servers =
+        series.gauge("model_servers", "Servers of the model that are up.", &["model", "version"]);
     for (name, model) in &gateway.catalog.load().models {
         model.lost.iter().for_each(|(version, _)| servers(&[name, version.as_str()], 0.0));
         for ready in &model.ready {
@@ -98,13 +40,13 @@ fn add_pools(registry: &Registry, gateway: &Gateway) {
         }
     }
     if let Some(replicas) = &gateway.replicas {
-        gauge(registry, "replicas", "Replicas, as last known.", &[])(&[], replicas.count() as f64);
-        gauge(registry, "valkey_up", "Whether Valkey answers.", &[])(&[], flag(replicas.is_up()));
+        series.gauge("replicas", "Replicas, as last known.", &[])(&[], replicas.count() as f64);
+        series.gauge("valkey_up", "Whether Valkey answers.", &[])(&[], flag(replicas.is_up()));
     }
 }
 
-fn add_state(registry: &Registry, gateway: &Gateway) {
-    let gauge = |name, help, labels: &[&str]| gauge(registry, name, help, labels);
+fn add_state(series: &Series, gateway: &Gateway) {
+    let gauge = |name, help, labels: &[&str]| series.gauge(name, help, labels);
     gauge("memory_used_bytes", "Bytes charged to the memory budget.", &[])(
         &[],
         gateway.budget.used() as f64,

@@ -2,13 +2,10 @@
 
 use std::collections::HashSet;
 
-use prometheus::{CounterVec, Registry};
-
-use super::{
-    VALID, options,
-    scrape::{add, flag, gauge},
+use super::scrape::flag;
+use crate::{
+    admin::status, base::metrics::Series, client::Client, gateway::Gateway, tenants::Usage,
 };
-use crate::{admin::status, client::Client, gateway::Gateway, tenants::Usage};
 
 type Counted = (&'static str, &'static str, fn(&Usage) -> f64);
 
@@ -26,22 +23,17 @@ const COUNTERS: [Counted; 5] = [
     }),
 ];
 
-pub fn add_tenants(registry: &Registry, gateway: &Gateway) {
+pub fn add_tenants(series: &Series, gateway: &Gateway) {
     let rows = gateway.usage.rows();
     for (name, help, value) in COUNTERS {
-        let counter =
-            CounterVec::new(options(name, help, &[]), &["tenant", "pool", "model"]).expect(VALID);
-        add(registry, &counter);
-        for row in &rows {
-            counter
-                .with_label_values(&[&row.tenant, &row.pool, &row.model])
-                .inc_by(value(&row.usage).max(0.0));
-        }
+        let counter = series.counter(name, help, &["tenant", "pool", "model"]);
+        rows.iter()
+            .for_each(|row| counter(&[&row.tenant, &row.pool, &row.model], value(&row.usage)));
     }
     let total = gateway.dispatcher.with(|scheduler, _| scheduler.gpus());
-    gauge(registry, "gpus", "GPUs of the servers that take work.", &[])(&[], total.into());
+    series.gauge("gpus", "GPUs of the servers that take work.", &[])(&[], total.into());
 
-    let gauge = |name, help| gauge(registry, name, help, &["tenant"]);
+    let gauge = |name, help| series.gauge(name, help, &["tenant"]);
     let gpus = gauge("tenant_gpus", "GPUs in use over the last second.");
     let cap = gauge("tenant_cap_gpus", "The tenant's cap, if it has one.");
     let guarantee = gauge("tenant_guarantee_gpus", "The tenant's guarantee.");

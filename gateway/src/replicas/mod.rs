@@ -17,7 +17,7 @@ use pins::Pins;
 pub use report::Report;
 pub use valkey::Valkey;
 
-use crate::{admin, config::ReplicasConfig, gateway::Gateway};
+use crate::{admin, base::config::ReplicasConfig, gateway::Gateway};
 
 const EXCHANGE_EVERY: Duration = Duration::from_millis(200);
 /// Of a report, and so of the slices that follow from it.
@@ -48,7 +48,7 @@ impl Replicas {
     pub fn new(config: ReplicasConfig) -> Replicas {
         let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         Replicas {
-            id: format!("{started:012}-{:016x}", crate::random::<u64>()),
+            id: format!("{started:012}-{:016x}", rand::random::<u64>()),
             others: ArcSwap::default(),
             count: config.count.into(),
             is_up: false.into(),

@@ -8,7 +8,7 @@ use tidegate_scheduler::{
     replicas::{Presence, TenantDemand, slices, window_part},
 };
 
-use crate::{catalog::ModelVersion, dispatch::wait_name, gateway::Gateway};
+use crate::{base::names::wait_name, catalog::ModelVersion, gateway::Gateway};
 
 /// Less than this is the fading trace of earlier work.
 const LEAST_GPUS: f64 = 1e-4;

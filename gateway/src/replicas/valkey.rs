@@ -9,7 +9,7 @@ use tidegate_protos::tls::Alpn;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{backend, config::ReplicasConfig};
+use crate::base::{config::ReplicasConfig, net::connect};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -54,7 +54,7 @@ impl Valkey {
     /// Only the exchange of reports connects, so that no request waits for a Valkey that is away.
     async fn connect(&self) -> anyhow::Result<()> {
         let config = &self.config;
-        let stream = backend::connect(&config.valkey, config.tls.clone(), Alpn::None).await?;
+        let stream = connect(&config.valkey, config.tls.clone(), Alpn::None).await?;
         let mut login = RedisConnectionInfo::default();
         if let Some(username) = &config.username {
             login = login.set_username(username);

@@ -17,10 +17,12 @@ use tidegate_protos::{
 use super::{Response, error, read, relay, status_of, strip_hop_headers, to_forward};
 use crate::{
     backend::HttpCall,
-    catalog::leading_integer,
+    base::{
+        memory::{Body, Outgoing},
+        names::{Transport, leading_integer},
+    },
     client::Client,
-    dispatch::{self, Ending, Exchange, Flight, Handled, Job, Leg, Report, Transport},
-    memory::{Body, Outgoing},
+    dispatch::{self, Ending, Exchange, Flight, Handled, Job, Leg, Report},
     tenants::Alias,
 };
 

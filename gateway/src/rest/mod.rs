@@ -19,9 +19,11 @@ use tidegate_protos::{
 };
 
 use crate::{
+    base::{
+        memory::{Body, Outgoing, Patience},
+        secrets::Credential,
+    },
     client::{Client, Connection},
-    identity::Credential,
-    memory::{Body, Outgoing, Patience},
     metrics,
 };
 

@@ -14,8 +14,8 @@ use tokio::{io::AsyncReadExt, net::TcpStream};
 
 use crate::{
     admin,
+    base::config::Protocol,
     client::{Client, Connection},
-    config::Protocol,
     grpc,
     identity::Certificate,
     rest,

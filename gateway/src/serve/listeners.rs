@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Workers;
-use crate::config::{Config, ConfigError, Endpoint, Listen, Origin, Protocol};
+use crate::base::config::{Config, ConfigError, Endpoint, Listen, Origin, Protocol};
 
 /// Thousands of jobs start together. The kernel lowers this to its own limit.
 const BACKLOG: u32 = 65_535;

@@ -13,19 +13,14 @@ use std::{
 use futures_util::future::join_all;
 use listeners::Listeners;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use socket2::{SockRef, TcpKeepalive};
-use tokio::{
-    net::TcpStream,
-    signal::unix::{SignalKind, signal},
-};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::task::AbortOnDropHandle;
 use workers::Workers;
-pub use workers::worker_index;
 
 use crate::{
     admin::{self, Admin},
+    base::config::{Config, ConfigError, Source, Watched},
     cli::ServeOptions,
-    config::{Config, ConfigError, Source, Watched},
     dispatch::Tracer,
     gateway::Gateway,
 };
@@ -183,31 +178,5 @@ fn raise_file_limit(connections: usize) {
             connections,
             "the limit on open files is below limits.connections; raise it with ulimit -n"
         );
-    }
-}
-
-/// Jobs are silent for many minutes, so only TCP can tell a dead peer: within about a minute.
-pub fn tune_socket(stream: &TcpStream) {
-    let keepalive = TcpKeepalive::new()
-        .with_time(Duration::from_secs(30))
-        .with_interval(Duration::from_secs(10))
-        .with_retries(3);
-    // These fail only on a connection that has already gone, which its first read will show.
-    let _ = stream.set_nodelay(true);
-    let _ = SockRef::from(stream).set_tcp_keepalive(&keepalive);
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn sockets_get_keepalive() {
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        tune_socket(&stream);
-        let socket = SockRef::from(&stream);
-        assert!(socket.keepalive().unwrap());
-        assert_eq!(socket.tcp_keepalive_time().unwrap(), Duration::from_secs(30));
     }
 }

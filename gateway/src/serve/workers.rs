@@ -2,7 +2,6 @@
 //! request wakes no other thread unless it has to queue.
 
 use std::{
-    cell::Cell,
     io,
     net::SocketAddr,
     sync::Arc,
@@ -19,12 +18,15 @@ use tokio::{
 };
 use tokio_util::task::TaskTracker;
 
-use super::{accept::Arrival, tune_socket, watchers::Watchers};
+use super::{accept::Arrival, watchers::Watchers};
 use crate::{
+    base::{
+        config::{Endpoint, Protocol},
+        memory::Account,
+        net::{become_worker, tune_socket},
+    },
     client::Client,
-    config::{Endpoint, Protocol},
     gateway::Gateway,
-    memory::Account,
 };
 
 /// Connections beyond the limit that are told why. Any more are just closed.
@@ -32,15 +34,6 @@ const MAX_REFUSALS: usize = 256;
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
 /// While unread replies hold others up, a reader may stall for this long.
 const CHOKED_PATIENCE: Duration = Duration::from_secs(1);
-
-thread_local! {
-    static INDEX: Cell<Option<usize>> = const { Cell::new(None) };
-}
-
-/// `None` on the main thread.
-pub fn worker_index() -> Option<usize> {
-    INDEX.get()
-}
 
 pub struct Workers {
     gateway: Arc<Gateway>,
@@ -64,7 +57,7 @@ impl Workers {
             let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
             let handle = runtime.handle().clone();
             std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
-                INDEX.set(Some(index));
+                become_worker(index);
                 runtime.block_on(std::future::pending::<()>());
             })?;
             Ok((handle, TaskTracker::new()))

@@ -15,7 +15,7 @@ use tidegate_protos::{
 };
 
 use super::Tenant;
-use crate::config::ReplicasConfig;
+use crate::base::config::ReplicasConfig;
 
 const PARAMETER: &str = "sequence_id";
 
@@ -23,7 +23,7 @@ static SECRET: OnceLock<hmac::Key> = OnceLock::new();
 
 /// Sequences do not outlive a lone gateway, so neither need its key.
 fn secret() -> &'static hmac::Key {
-    SECRET.get_or_init(|| hmac::Key::new(hmac::HMAC_SHA256, &crate::random::<[u8; 32]>()))
+    SECRET.get_or_init(|| hmac::Key::new(hmac::HMAC_SHA256, &rand::random::<[u8; 32]>()))
 }
 
 /// Replicas must agree on aliases even while Valkey is away, so their key comes from its password.

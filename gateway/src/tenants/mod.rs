@@ -17,10 +17,12 @@ use tidegate_scheduler::{TenantId, TenantSpec};
 pub use usage::{Ledger, Usage, UsageRow, add_growth};
 
 use crate::{
-    config::{Config, TenantRules},
+    base::{
+        config::{Config, TenantRules},
+        memory::Share,
+    },
     dispatch::Dispatcher,
     identity::Identity,
-    memory::Share,
 };
 
 pub struct Tenant {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Deserializer, Serialize};
 use tidegate_scheduler::TenantSpec;
 
-use crate::config::{Amount, TenantRules};
+use crate::base::config::{Amount, TenantRules};
 
 /// By the name of a tenant or template.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]

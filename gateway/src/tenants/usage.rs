@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_scheduler::ModelId;
 
 use super::Tenant;
-use crate::{catalog::ModelVersion, config::Pool};
+use crate::{base::config::Pool, catalog::ModelVersion};
 
 const MAX_ROWS: usize = 20_000;
 const MAX_CACHED: usize = 1024;

@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use tidegate_protos::{Code, compression::Encoding};
 
 use super::*;
-use crate::config::Limits;
+use crate::base::config::Limits;
 
 const MIB: usize = 1 << 20;
 

@@ -1,6 +1,11 @@
+//! The names by which layers speak of models and requests.
+
 use std::fmt;
 
 use tidegate_protos::Status;
+use tidegate_scheduler::Wait;
+
+pub type ModelKey = (String, Version);
 
 /// A version as its server spells it: a number for Triton, anything or nothing for others.
 /// Versions are ordered by the numbers in them, so 10 is above 9 and v0.10 above v0.9.
@@ -49,6 +54,49 @@ pub fn leading_integer(text: &str) -> Option<i64> {
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.text.fmt(f)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Transport {
+    Grpc,
+    Stream,
+    Http,
+}
+
+impl Transport {
+    pub const NAMES: [&str; 3] = ["grpc", "stream", "http"];
+}
+
+/// How a request ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    Ok,
+    /// With a server's error.
+    Error,
+    /// With the gateway's.
+    Refused,
+    Cancelled,
+}
+
+impl Fate {
+    pub const NAMES: [&str; 4] = ["ok", "error", "refused", "cancelled"];
+}
+
+pub fn wait_name(wait: Wait) -> &'static str {
+    match wait {
+        Wait::FullWindows => "full_windows",
+        Wait::FasterServer => "faster_server",
+        Wait::PreferredPool => "preferred_pool",
+        Wait::NoServer => "no_server",
+        Wait::Deadline => "deadline",
+        Wait::SequenceSlot => "sequence_slot",
+        Wait::PreviousStep => "previous_step",
+        Wait::Retry => "retry",
+        Wait::Quarantine => "quarantine",
+        Wait::Cap => "cap",
+        Wait::Share => "share",
+        Wait::SpareCapacity => "spare_capacity",
     }
 }
 

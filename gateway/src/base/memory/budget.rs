@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use crate::config::Limits;
+use crate::base::config::Limits;
 
 /// Bodies are charged as they arrive, so declaring a large one costs nothing.
 ///

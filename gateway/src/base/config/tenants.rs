@@ -11,7 +11,10 @@ use super::{
     Control, Origin, Url, file, is_loopback,
     resolve::{Resolver, Result, check_name},
 };
-use crate::identity::{Identities, Issuer, KeySet, Remote, digest};
+use crate::{
+    base::secrets::parse_token,
+    identity::{Identities, Issuer, KeySet, Remote},
+};
 
 const ANONYMOUS: &str = "anonymous";
 
@@ -320,18 +323,5 @@ impl Resolver<'_> {
             let error = self.text.origin(text.span()).error(format_args!("`{text}` is no network"));
             error.fix("write an address or a prefix, such as \"192.0.2.0/24\"")
         })
-    }
-}
-
-fn parse_token(token: &str) -> std::result::Result<[u8; 32], &'static str> {
-    let mut hash = [0; 32];
-    match token.strip_prefix("sha256:") {
-        Some(digits) => hex::decode_to_slice(digits, &mut hash)
-            .map(|()| hash)
-            .map_err(|_| "`sha256:` must be followed by 64 hex digits"),
-        None if !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()) => {
-            Ok(digest(token.as_bytes()))
-        }
-        None => Err("a token must be one word of ASCII characters"),
     }
 }

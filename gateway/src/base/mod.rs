@@ -1,0 +1,12 @@
+//! What every layer needs: settings, the memory budget, counters, names and plumbing.
+
+pub mod config;
+pub mod live;
+pub mod memory;
+pub mod metrics;
+pub mod names;
+pub mod net;
+pub mod secrets;
+pub mod tasks;
+pub mod warnings;
+pub mod web;

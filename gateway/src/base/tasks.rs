@@ -1,0 +1,98 @@
+//! Background work, and the threads that it runs on. A gateway without its clock or its probes
+//! would look healthy and serve badly, so no such task may end unnoticed.
+
+use std::{io, panic::AssertUnwindSafe};
+
+use futures_util::FutureExt;
+use tokio::{
+    runtime::{Builder, Handle},
+    sync::watch,
+};
+use tokio_util::task::AbortOnDropHandle;
+
+/// Dropping it stops the task, which is the one way for it to end well.
+#[must_use]
+pub struct Task {
+    _running: AbortOnDropHandle<()>,
+}
+
+#[derive(Clone, Default)]
+pub struct Supervisor {
+    first_failure: watch::Sender<Option<String>>,
+}
+
+impl Supervisor {
+    pub fn start(&self, name: impl Into<String>, work: impl Future + Send + 'static) -> Task {
+        self.start_on(&Handle::current(), name, work)
+    }
+
+    pub fn start_on(
+        &self,
+        thread: &Handle,
+        name: impl Into<String>,
+        work: impl Future + Send + 'static,
+    ) -> Task {
+        let (name, first_failure) = (name.into(), self.first_failure.clone());
+        let supervised = async move {
+            let has_panicked = AssertUnwindSafe(work).catch_unwind().await.is_err();
+            let what = if has_panicked { "panicked" } else { "ended" };
+            first_failure.send_modify(|first| {
+                first.get_or_insert(format!("the task that runs {name} has {what}"));
+            });
+        };
+        Task { _running: AbortOnDropHandle::new(thread.spawn(supervised)) }
+    }
+
+    /// Resolves when a task has ended or panicked.
+    pub async fn failure(&self) -> String {
+        let mut failure = self.first_failure.subscribe();
+        let failure = failure.wait_for(Option::is_some).await;
+        failure.ok().and_then(|failure| failure.clone()).unwrap_or_default()
+    }
+}
+
+/// A thread with a runtime of its own, which lasts as long as the process. It runs `first` first.
+pub fn thread(name: &str, first: impl FnOnce() + Send + 'static) -> io::Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new().name(name.into()).spawn(move || {
+        first();
+        runtime.block_on(std::future::pending::<()>());
+    })?;
+    Ok(handle)
+}
+
+/// Runs work that may wait for a disk, while the thread's other tasks go on.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
+        Ok(result) => result,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_task_that_ends_or_panics_is_named() {
+        let supervisor = Supervisor::default();
+        let _task = supervisor.start("the clock", async {});
+        assert_eq!(supervisor.failure().await, "the task that runs the clock has ended");
+
+        let supervisor = Supervisor::default();
+        let _task = supervisor.start("the probes", blocking(|| panic!("on purpose")));
+        assert_eq!(supervisor.failure().await, "the task that runs the probes has panicked");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_task_that_is_stopped_has_not_failed() {
+        let supervisor = Supervisor::default();
+        drop(supervisor.start("the probes", tokio::time::sleep(Duration::from_secs(1))));
+        assert!(tokio::time::timeout(Duration::from_secs(60), supervisor.failure()).await.is_err());
+    }
+}
