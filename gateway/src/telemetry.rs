@@ -3,18 +3,18 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use http::{HeaderMap, HeaderValue, Method, header};
+use http::{HeaderMap, HeaderValue, header};
 use parking_lot::Mutex;
 use rand::random;
 use serde_json::{Value, json};
 use tidegate_protos::text::printable;
 
 use crate::{
-    backend::HttpPool,
     base::{
         config::TelemetryConfig,
         metrics::Metrics,
         names::{Fate, Transport, wait_name},
+        web,
     },
     dispatch::Report,
     gateway::Gateway,
@@ -23,7 +23,7 @@ use crate::{
 const TRACEPARENT: &str = "traceparent";
 const MAX_WAITING: usize = 4096;
 const SEND_EVERY: Duration = Duration::from_secs(1);
-const SEND_TIMEOUT: Duration = Duration::from_secs(5);
+const LARGEST_ANSWER: usize = 1 << 20;
 /// OTLP's `SpanKind`.
 const INTERNAL: u8 = 1;
 const SERVER: u8 = 2;
@@ -154,10 +154,8 @@ impl Telemetry {
         let (traces, config) = (std::mem::take(&mut *self.0.lock()), gateway.config.load_full());
         let (count, config) =
             (traces.len() as u64, config.telemetry.as_ref().filter(|_| !traces.is_empty())?);
-        let sent = tokio::time::timeout(SEND_TIMEOUT, send(config, traces)).await;
         Some(
-            sent.unwrap_or_else(|_| Err("it does not answer".into()))
-                .inspect_err(|_| gateway.metrics.trace_dropped.inc_by(count)),
+            send(config, traces).await.inspect_err(|_| gateway.metrics.trace_dropped.inc_by(count)),
         )
     }
 }
@@ -173,13 +171,10 @@ async fn send(config: &TelemetryConfig, traces: Vec<Vec<Value>>) -> Result<(), S
             .into_bytes()
     });
     let body = body.await.map_err(|error| error.to_string())?;
-    let headers = HeaderMap::from_iter([(
-        header::CONTENT_TYPE,
-        HeaderValue::from_static("application/json"),
-    )]);
-    let pool = HttpPool::new(config.url.address.clone(), config.tls.clone(), 1);
-    let call = pool.send(Method::POST, &config.url.path, headers, body.into()).await;
-    let status = call.map_err(|error| error.to_string())?.head.status;
+    let request =
+        config.client.post(config.url.clone()).header(header::CONTENT_TYPE, "application/json");
+    let (status, _) =
+        web::fetch(request.body(body), LARGEST_ANSWER).await.map_err(|error| error.to_string())?;
     if status.is_success() { Ok(()) } else { Err(format!("it answers {status}")) }
 }
 

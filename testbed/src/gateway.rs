@@ -4,9 +4,9 @@ use std::{fmt::Write, net::SocketAddr, path::Path, process::Stdio, time::Duratio
 
 use anyhow::Context;
 use tidegate_emulator::Emulator;
+use tidegate_protos::tls::{Alpn, Authorities, Connector};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    net::TcpStream,
+    io::{AsyncBufReadExt, BufReader},
     process::{Child, Command},
 };
 
@@ -73,9 +73,14 @@ impl Gateway {
 
     /// The sum of the series that start with `prefix`.
     pub async fn metric(&self, prefix: &str) -> anyhow::Result<f64> {
-        let (mut stream, mut page) = (TcpStream::connect(self.metrics).await?, String::new());
-        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await?;
-        stream.read_to_string(&mut page).await?;
+        let client = reqwest::Client::builder()
+            .tls_backend_preconfigured(
+                Connector::new(&Authorities::default(), None)?.settings(Alpn::Http1),
+            )
+            .no_proxy()
+            .build()?;
+        let page =
+            client.get(format!("http://{}/metrics", self.metrics)).send().await?.text().await?;
         let values = page
             .lines()
             .filter(|line| line.starts_with(prefix))

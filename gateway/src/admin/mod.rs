@@ -43,11 +43,6 @@ pub struct Admin {
     pools: parking_lot::Mutex<[BTreeMap<String, Remembered>; 2]>,
 }
 
-pub fn token() -> Option<String> {
-    token_from_environment(ADMIN_TOKEN_VARIABLE)
-        .or_else(|| token_from_environment(READ_TOKEN_VARIABLE))
-}
-
 impl Admin {
     pub fn open(config: &Config) -> anyhow::Result<Admin> {
         let [token, read_token] = [ADMIN_TOKEN_VARIABLE, READ_TOKEN_VARIABLE]

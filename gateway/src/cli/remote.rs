@@ -1,11 +1,11 @@
 //! The commands that call a running gateway's admin API.
 
-use std::{io::Write, path::PathBuf, sync::Arc, time::Duration};
+use std::{io::Write, path::PathBuf, time::Duration};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, bail};
 use bytes::Bytes;
 use clap::{Args, Subcommand};
-use http::{HeaderMap, Method, header};
+use http::{HeaderValue, Method, header};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use tidegate_protos::{
@@ -16,9 +16,12 @@ use tidegate_protos::{
 
 use super::tables;
 use crate::{
-    admin::{self, status},
-    backend::HttpPool,
-    base::config::{Amount, Origin, Url},
+    admin::status,
+    base::{
+        config::{Amount, Origin, parse_url},
+        secrets::{ADMIN_TOKEN_VARIABLE, READ_TOKEN_VARIABLE, token_from_environment},
+        web,
+    },
     tenants::Override,
 };
 
@@ -123,33 +126,28 @@ pub struct Gateway {
 
 impl Gateway {
     fn call(&self, method: Method, path: &str, body: Vec<u8>) -> anyhow::Result<Bytes> {
-        let url = Url::parse(&self.admin, &Origin("--admin".into()))?;
+        let mut url = parse_url(&self.admin, &Origin("--admin".into()))?;
+        url.set_path(&format!("{}{path}", url.path().trim_end_matches('/')));
         let connector = || {
             let authorities = self.ca.as_deref().map(Authorities::read).transpose()?;
-            Connector::new(&authorities.unwrap_or_else(Authorities::of_system), None).map(Arc::new)
+            Connector::new(&authorities.unwrap_or_else(Authorities::of_system), None)
         };
-        let pool = HttpPool::new(url.address, url.is_secure.then(connector).transpose()?, 1);
-        let mut headers = HeaderMap::new();
-        if let Some(token) = admin::token() {
-            let value = format!("Bearer {token}")
-                .try_into()
+        let tls = (url.scheme() == "https").then(connector).transpose()?;
+        let mut request = web::client(tls.as_ref(), TIMEOUT)?.request(method, url).body(body);
+        if let Some(token) =
+            [ADMIN_TOKEN_VARIABLE, READ_TOKEN_VARIABLE].into_iter().find_map(token_from_environment)
+        {
+            let value = HeaderValue::try_from(format!("Bearer {token}"))
                 .context("the admin token cannot stand in a header")?;
-            headers.insert(header::AUTHORIZATION, value);
+            request = request.header(header::AUTHORIZATION, value);
         }
-        let path = format!("{}{path}", url.path.trim_end_matches('/'));
-        let call = async {
-            pool.send(method, &path, headers, body.into()).await?.collect(LARGEST_REPLY).await
-        };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let response = runtime.block_on(async { tokio::time::timeout(TIMEOUT, call).await });
-        let response =
-            response.map_err(|_| anyhow!("it does not answer")).and_then(|response| Ok(response?));
-        let response = response.with_context(|| {
-            format!("no gateway's admin port is at {} (see --admin)", self.admin)
-        })?;
-        let body = response.body().to_bytes();
-        if !response.status().is_success() {
-            bail!(printable(&Status::from_http(response.status(), &body).message));
+        let (status, body) =
+            runtime.block_on(web::fetch(request, LARGEST_REPLY)).with_context(|| {
+                format!("no gateway's admin port is at {} (see --admin)", self.admin)
+            })?;
+        if !status.is_success() {
+            bail!(printable(&Status::from_http(status, &body).message));
         }
         Ok(body)
     }

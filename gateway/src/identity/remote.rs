@@ -5,16 +5,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tidegate_protos::tls::Connector;
+use reqwest::Url;
 use tokio::{
     sync::{Notify, watch},
     time::{sleep, timeout},
 };
 
 use super::{Issuer, KeySet};
-use crate::{backend::HttpPool, base::config::Url};
+use crate::base::{config::WEB_TIMEOUT, web};
 
-const READ_TIMEOUT: Duration = Duration::from_secs(5);
 /// Anybody can send a token with an unknown key id.
 const MIN_GAP: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(10);
@@ -23,7 +22,7 @@ const LARGEST_SET: usize = 1 << 20;
 #[derive(Debug)]
 pub struct Remote {
     pub url: Url,
-    tls: Option<Arc<Connector>>,
+    client: reqwest::Client,
     refresh: Duration,
     wanted: Notify,
     /// When the latest finished reading began, whatever it found.
@@ -31,25 +30,22 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn new(url: Url, tls: Option<Arc<Connector>>, refresh: Duration) -> Remote {
-        Remote { url, tls, refresh, wanted: Notify::new(), read_at: watch::Sender::default() }
+    pub fn new(url: Url, client: reqwest::Client, refresh: Duration) -> Remote {
+        Remote { url, client, refresh, wanted: Notify::new(), read_at: watch::Sender::default() }
     }
 
     /// Returns once the keys are at least as new as this call, or cannot be had.
     pub(super) async fn read_again(&self) {
         let (asked, mut read_at) = (Some(Instant::now()), self.read_at.subscribe());
         self.wanted.notify_one();
-        let _ = timeout(READ_TIMEOUT + MIN_GAP, read_at.wait_for(|&began| began >= asked)).await;
+        let _ = timeout(WEB_TIMEOUT + MIN_GAP, read_at.wait_for(|&began| began >= asked)).await;
     }
 
     async fn read(&self) -> Result<KeySet, String> {
-        let pool = HttpPool::new(self.url.address.clone(), self.tls.clone(), 1);
-        let response = timeout(READ_TIMEOUT, pool.get(&self.url.path, LARGEST_SET)).await;
-        match response.map_err(|_| "it does not answer")?.map_err(|error| error.to_string())? {
-            response if response.status().is_success() => {
-                KeySet::parse(&response.body().to_bytes())
-            }
-            response => Err(format!("it answers {}", response.status())),
+        let fetched = web::fetch(self.client.get(self.url.clone()), LARGEST_SET).await;
+        match fetched.map_err(|error| error.to_string())? {
+            (status, body) if status.is_success() => KeySet::parse(&body),
+            (status, _) => Err(format!("it answers {status}")),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::{
 };
 
 use http::uri::Authority;
+use reqwest::Url;
 
 use super::{ConfigError, Origin};
 
@@ -95,29 +96,11 @@ pub fn is_loopback(host: &str) -> bool {
 }
 
 /// An `http://` or `https://` address. The scheme may be left out.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Url {
-    pub is_secure: bool,
-    pub address: HostPort,
-    pub path: String,
-}
-
-impl Url {
-    pub fn parse(text: &str, origin: &Origin) -> Result<Url, ConfigError> {
-        let text = text.trim();
-        let whole = if text.contains("://") { text.into() } else { format!("http://{text}") };
-        let uri = whole
-            .parse::<http::Uri>()
-            .ok()
-            .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-        let uri = uri.ok_or_else(|| origin.error("this is no http:// or https:// URL"))?;
-        let is_secure = uri.scheme_str() == Some("https");
-        let port = uri.port_u16().unwrap_or(if is_secure { 443 } else { 80 });
-        let address =
-            HostPort::parse(&format!("{}:{port}", uri.host().unwrap_or_default()), origin)?;
-        let path = uri.path_and_query().map_or("/", |path| path.as_str()).into();
-        Ok(Url { is_secure, address, path })
-    }
+pub fn parse_url(text: &str, origin: &Origin) -> Result<Url, ConfigError> {
+    let text = text.trim();
+    let whole = if text.contains("://") { text.into() } else { format!("http://{text}") };
+    let url = Url::parse(&whole).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or_else(|| origin.error("this is no http:// or https:// URL"))
 }
 
 impl From<SocketAddr> for HostPort {

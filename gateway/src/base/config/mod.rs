@@ -16,7 +16,7 @@ mod watched;
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
-pub use address::{HostPort, Url, is_loopback};
+pub use address::{HostPort, is_loopback, parse_url};
 pub use error::{ConfigError, Origin};
 pub use file::{Control, Service};
 use ipnet::IpNet;
@@ -24,6 +24,7 @@ pub use services::{Discovery, ReplicasConfig, TelemetryConfig};
 pub use tenants::{Amount, TenantRules};
 use tidegate_protos::tls::{Acceptor, Connector};
 use tidegate_scheduler::{Affinity, Settings};
+pub use tls::WEB_TIMEOUT;
 pub use watched::Watched;
 
 use crate::identity::Identities;

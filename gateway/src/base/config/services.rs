@@ -2,10 +2,11 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use reqwest::Url;
 use tidegate_protos::tls::Connector;
 
 use super::{
-    HostPort, Origin, Url, file,
+    HostPort, Origin, file, parse_url,
     resolve::{Resolver, Result, check_name},
 };
 
@@ -37,7 +38,7 @@ impl std::fmt::Debug for ReplicasConfig {
 #[derive(Debug)]
 pub struct TelemetryConfig {
     pub url: Url,
-    pub tls: Option<Arc<Connector>>,
+    pub client: reqwest::Client,
     pub sample: f64,
     pub service_name: String,
 }
@@ -123,15 +124,12 @@ impl Resolver<'_> {
         }
         let Some(text) = table.otlp else { return Ok(None) };
         let origin = self.text.origin(text.span());
-        let (mut url, tls) = (
-            Url::parse(text.get_ref(), &origin)?,
-            file::ClientTls { ca: table.ca, ..Default::default() },
-        );
-        if url.path == "/" {
-            url.path = "/v1/traces".into();
+        let mut url = parse_url(text.get_ref(), &origin)?;
+        if url.path() == "/" {
+            url.set_path("/v1/traces");
         }
         Ok(Some(TelemetryConfig {
-            tls: url.is_secure.then(|| self.connector(&tls, &origin).map(Arc::new)).transpose()?,
+            client: self.web_client(&url, table.ca, &origin)?,
             url,
             sample: table.sample.map_or(0.01, |sample| sample.into_inner()),
             service_name: table.service_name.unwrap_or("tidegate".into()),

@@ -8,7 +8,7 @@ use toml::Spanned;
 use wildmatch::WildMatch;
 
 use super::{
-    Control, Origin, Url, file, is_loopback,
+    Control, Origin, file, is_loopback, parse_url,
     resolve::{Resolver, Result, check_name},
 };
 use crate::{
@@ -293,14 +293,13 @@ impl Resolver<'_> {
                 .map_err(|problem| origin.error(format_args!("{}: {problem}", path.display())))?;
             return Ok(issuer(Arc::new(keys), None));
         }
-        let url = Url::parse(jwks, &origin)?;
-        if !url.is_secure && !is_loopback(url.address.host()) {
+        let url = parse_url(jwks, &origin)?;
+        if url.scheme() != "https" && !url.host_str().is_some_and(is_loopback) {
             return Err(origin
                 .error("keys that come over http:// could be anybody's")
                 .fix("use https://"));
         }
-        let tls = file::ClientTls { ca: table.ca.clone(), ..Default::default() };
-        let tls = url.is_secure.then(|| self.connector(&tls, &origin)).transpose()?.map(Arc::new);
+        let client = self.web_client(&url, table.ca.clone(), &origin)?;
         let refresh = self.positive(table.refresh.clone(), Duration::from_secs(300))?;
         // A reload must not depend on the URL being reachable.
         let mut before = self
@@ -312,7 +311,7 @@ impl Resolver<'_> {
             before.find(|issuer| issuer.remote.as_ref().is_some_and(|remote| remote.url == url));
         Ok(issuer(
             keys.map(|issuer| issuer.keys.load_full()).unwrap_or_default(),
-            Some(Remote::new(url, tls, refresh)),
+            Some(Remote::new(url, client, refresh)),
         ))
     }
 

@@ -1,7 +1,11 @@
 //! The `tls` tables.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
+use reqwest::Url;
 use tidegate_protos::tls::{Acceptor, Authorities, Connector, Credentials};
 use toml::Spanned;
 
@@ -9,6 +13,9 @@ use super::{
     Origin, file,
     resolve::{Resolver, Result},
 };
+use crate::base::web;
+
+pub const WEB_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Resolver<'_> {
     pub fn watch(&self, path: &Path) -> PathBuf {
@@ -34,6 +41,18 @@ impl Resolver<'_> {
         let clients = table.client_cas.as_ref().map(|path| self.authorities(path)).transpose()?;
         let clients = clients.map(|authorities| (authorities, table.require_client_certificate));
         own.and_then(|own| Acceptor::new(own, clients)).map_err(|error| origin.error(error))
+    }
+
+    /// For calls to `url`, whose certificate is checked against `ca` or else the system's CAs.
+    pub fn web_client(
+        &self,
+        url: &Url,
+        ca: Option<Spanned<PathBuf>>,
+        origin: &Origin,
+    ) -> Result<reqwest::Client> {
+        let tls = file::ClientTls { ca, ..Default::default() };
+        let tls = (url.scheme() == "https").then(|| self.connector(&tls, origin)).transpose()?;
+        web::client(tls.as_ref(), WEB_TIMEOUT).map_err(|error| origin.error(error))
     }
 
     pub fn connector(&self, table: &file::ClientTls, origin: &Origin) -> Result<Connector> {
