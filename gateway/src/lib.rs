@@ -5,7 +5,6 @@
 //! retry, account), and returns through the module that read it.
 
 mod admin;
-mod backend;
 mod base;
 mod catalog;
 mod cli;
@@ -22,6 +21,7 @@ mod rest;
 mod serve;
 mod telemetry;
 mod tenants;
+mod upstream;
 
 #[doc(hidden)]
 pub use cli::main;

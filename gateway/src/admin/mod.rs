@@ -91,8 +91,7 @@ fn enact(gateway: &Gateway, state: &State) {
         gateway.roster.set_overrides(state.tenants.clone());
     }
     let before = gateway.admin.drained.swap(Arc::new(state.drained.clone()));
-    for backend in gateway.catalog.load().backends.iter().filter(|backend| backend.monitor.is_up())
-    {
+    for backend in gateway.catalog.load().backends.iter().filter(|backend| backend.is_up()) {
         let is_drained = state.drained.contains(&backend.name);
         if is_drained != before.contains(&backend.name) {
             let health = if is_drained { Health::Draining } else { Health::Up };

@@ -117,7 +117,7 @@ pub fn status(gateway: &Gateway) -> Status {
         |(backend, is_leaving)| {
             let (config, (gpus_in_use, in_flight, has_work)) =
                 (backend.config.load(), load(gateway, backend));
-            let state = match backend.monitor.health() {
+            let state = match backend.health() {
                 _ if is_leaving || gateway.admin.is_drained(&backend.name) => {
                     if has_work {
                         "draining"
@@ -133,7 +133,7 @@ pub fn status(gateway: &Gateway) -> Status {
                 name: backend.name.clone(),
                 pool: config.pool.name.clone(),
                 state: state.into(),
-                gpus: config.gpus.unwrap_or_else(|| backend.monitor.inventory().gpus()),
+                gpus: config.gpus.unwrap_or_else(|| backend.inventory().gpus()),
                 in_flight,
                 gpus_in_use,
                 models: lanes.remove(&backend.id).unwrap_or_default(),
@@ -143,7 +143,7 @@ pub fn status(gateway: &Gateway) -> Status {
     let models = catalog.models.values().flat_map(|model| &model.ready).map(|model| Model {
         name: model.name.clone(),
         version: model.version.to_string(),
-        servers: model.holders.iter().filter(|holder| holder.backend.monitor.is_up()).count(),
+        servers: model.holders.iter().filter(|holder| holder.backend.is_up()).count(),
         waiting: gateway.dispatcher.with(|scheduler, _| scheduler.waiting(model.id)),
     });
     Status {
@@ -163,7 +163,7 @@ fn other_replicas(gateway: &Gateway) -> Arc<Vec<Report>> {
 }
 
 /// From all replicas: GPUs in use, requests in flight, and whether it has those or open sequences.
-pub fn load(gateway: &Gateway, backend: &crate::backend::Backend) -> (f64, u32, bool) {
+pub fn load(gateway: &Gateway, backend: &crate::upstream::Backend) -> (f64, u32, bool) {
     let own = gateway.dispatcher.with(|scheduler, now| {
         (
             scheduler.gpus_in_use(now, backend.id),

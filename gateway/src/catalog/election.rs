@@ -1,6 +1,6 @@
 //! Decides which of the servers that hold a model agree on what it is.
 
-use crate::backend::Signature;
+use crate::upstream::Signature;
 
 /// The signature that most servers have. A tie goes to the one in service, so that clients see
 /// no change, and then to the first server.
@@ -24,7 +24,7 @@ mod tests {
     use tidegate_protos::inference::model_metadata_response::TensorMetadata;
 
     use super::*;
-    use crate::backend::Description;
+    use crate::upstream::Description;
 
     fn signature(inputs: &[&str]) -> Signature {
         let mut description = Description::default();

@@ -11,9 +11,9 @@ use super::{
     standby::{Remembered, Standby},
 };
 use crate::{
-    backend::{self, Backend},
     base::config::{BackendConfig, HostPort, Pool},
     gateway::Gateway,
+    upstream::{Backend, Dialled, Nobody},
 };
 
 #[derive(Default)]
@@ -44,7 +44,10 @@ struct Member {
 
 fn new_backend(gateway: &Gateway, config: BackendConfig) -> Arc<Backend> {
     let id = gateway.dispatcher.with(|scheduler, _| scheduler.add_server(server_spec(&config, 1)));
-    Backend::new(id, config, gateway.workers)
+    Backend::new(id, config, |config| match config.load().grpc.port() {
+        0 => Box::new(Nobody),
+        _ => Box::new(Dialled::new(config.clone(), gateway.workers)),
+    })
 }
 
 impl Fleet {
@@ -59,12 +62,10 @@ impl Fleet {
             let mut state = self.0.lock();
             wanted.iter().for_each(|wanted| state.admit(gateway, wanted));
             let backends = state.members.iter().map(|member| member.backend.clone());
-            backends
-                .filter(|backend| !state.started || backend.monitor.health().is_none())
-                .collect()
+            backends.filter(|backend| !state.started || backend.health().is_none()).collect()
         };
         let surveys =
-            futures_util::future::join_all(unknown.iter().map(|backend| backend.monitor.survey()));
+            futures_util::future::join_all(unknown.iter().map(|backend| backend.survey()));
         let _ =
             tokio::time::timeout(2 * config.health.timeout + Duration::from_secs(1), surveys).await;
         {
@@ -115,7 +116,7 @@ impl Fleet {
             let stored =
                 stored.get(name).filter(|_| standby.backend.config.load().pool.scales_from_zero);
             if let Some(inventory) = stored.and_then(|stored| stored.inventory().ok()) {
-                standby.backend.monitor.assume(inventory);
+                standby.backend.set_inventory(inventory);
             }
         }
         state.rebuild(gateway);
@@ -127,7 +128,7 @@ impl Fleet {
         let changed = state.standbys.iter_mut().filter_map(|(name, standby)| {
             let is_due = standby.backend.config.load().pool.scales_from_zero
                 && std::mem::take(&mut standby.is_unsaved);
-            is_due.then(|| (name.clone(), Remembered::from(&*standby.backend.monitor.inventory())))
+            is_due.then(|| (name.clone(), Remembered::from(&*standby.backend.inventory())))
         });
         changed.collect()
     }
@@ -138,7 +139,7 @@ impl Fleet {
 
     /// Whether the pool would stay empty for good, since nobody can ask for models that are not known.
     pub fn awaits_first_server(&self, pool: &Pool) -> bool {
-        let is_blank = |standby: &Standby| standby.backend.monitor.inventory().ready.is_empty();
+        let is_blank = |standby: &Standby| standby.backend.inventory().ready.is_empty();
         pool.scales_from_zero && self.0.lock().standbys.get(&pool.name).is_none_or(is_blank)
     }
 
@@ -160,7 +161,7 @@ impl Fleet {
     /// when it is back, and lets a server go that has left and is idle.
     pub fn follow_hold(&self, gateway: &Gateway, backend: &Backend) {
         let hold = gateway.config.load().scheduling.hold;
-        let given_up = backend.monitor.lost_for().is_some_and(|lost| lost >= hold);
+        let given_up = backend.lost_for().is_some_and(|lost| lost >= hold);
         let mut state = self.0.lock();
         let Some(position) =
             state.members.iter().position(|member| member.backend.id == backend.id)
@@ -198,11 +199,13 @@ impl Member {
 impl State {
     fn admit(&mut self, gateway: &Arc<Gateway>, wanted: &BackendConfig) {
         if let Some(member) = self.members.iter().find(|member| member.is(wanted)) {
-            return member.backend.reconfigure(wanted.clone());
+            return member.backend.config.store(wanted.clone());
         }
         let backend = new_backend(gateway, wanted.clone());
-        let watcher =
-            AbortOnDropHandle::new(tokio::spawn(backend::watch(gateway.clone(), backend.clone())));
+        let watcher = AbortOnDropHandle::new(tokio::spawn(super::monitor::watch(
+            gateway.clone(),
+            backend.clone(),
+        )));
         self.members.push(Member { backend, given_up: false, leaving: false, _watcher: watcher });
     }
 
@@ -225,14 +228,14 @@ impl State {
                 given_up: false,
                 is_unsaved: false,
             });
-            standby.backend.reconfigure(config);
+            standby.backend.config.store(config);
             // Otherwise a server that was given up would have its hold twice.
             let counts =
                 |member: &&Member| !(member.leaving || member.given_up && pool.scales_from_zero);
             let own = self.members.iter().filter(counts).map(|member| &member.backend);
             let own = own.filter(|backend| backend.config.load().pool.index == pool.index);
             let held = own
-                .map(|backend| backend.monitor.inventory())
+                .map(|backend| backend.inventory())
                 .filter(|inventory| !inventory.ready.is_empty());
             standby.follow(&held.collect::<Vec<_>>());
             self.standbys.insert(pool.name.clone(), standby);

@@ -2,6 +2,7 @@
 
 mod election;
 mod fleet;
+mod monitor;
 mod publish;
 mod standby;
 mod view;
@@ -14,12 +15,12 @@ use tidegate_scheduler::{ModelId, Pools};
 pub use view::View;
 
 use crate::{
-    backend::{Backend, Description},
     base::{
         config::{ModelRule, Pool},
         metrics::{LaneMetrics, ModelMetrics},
         names::{ModelKey, Version},
     },
+    upstream::{Backend, Description},
 };
 
 #[derive(Default)]

@@ -9,13 +9,13 @@ use tidegate_scheduler::{LaneSpec, ModelId, Pools, ServerId, ServerSpec};
 
 use super::{Catalog, Holder, ModelVersion, election::elect};
 use crate::{
-    backend::{Backend, Description, Inventory},
     base::{
         config::{BackendConfig, Config},
         metrics::LaneMetrics,
         names::ModelKey,
     },
     gateway::Gateway,
+    upstream::{Backend, Description, Inventory},
 };
 
 /// What the scheduler has been told.
@@ -41,7 +41,7 @@ impl Lanes {
         let mut catalog = Catalog { leaving, ..Catalog::default() };
         let mut claims: BTreeMap<ModelKey, Vec<Claim>> = BTreeMap::new();
         for &(backend, given_up) in servers {
-            let (inventory, configured) = (backend.monitor.inventory(), backend.config.load());
+            let (inventory, configured) = (backend.inventory(), backend.config.load());
             let spec = server_spec(&configured, inventory.gpus());
             gateway.dispatcher.with(|scheduler, now| scheduler.set_server(now, backend.id, spec));
             if backend.is_standby() { &mut catalog.standbys } else { &mut catalog.backends }

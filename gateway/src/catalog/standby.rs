@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use tidegate_protos::inference::ModelConfigResponse;
 
 use crate::{
-    backend::{Backend, Description, Inventory},
     base::names::Version,
+    upstream::{Backend, Description, Inventory},
 };
 
 /// A server that is never up, and holds what the pool's servers last held.
@@ -46,8 +46,8 @@ impl Standby {
         let ready = held.iter().rev().flat_map(|inventory| inventory.ready.clone()).collect();
         let all = Inventory { ready, extensions: first.extensions.clone(), ..Inventory::default() };
         self.given_up = false;
-        if all != *self.backend.monitor.inventory() {
-            self.backend.monitor.assume(all);
+        if all != *self.backend.inventory() {
+            self.backend.set_inventory(all);
             self.is_unsaved = true;
         }
     }

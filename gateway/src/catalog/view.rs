@@ -5,8 +5,8 @@ use tidegate_scheduler::Pools;
 
 use super::{Catalog, Holder, ModelVersion};
 use crate::{
-    backend::Backend,
     base::{config::TenantRules, names::Version},
+    upstream::Backend,
 };
 
 /// The part of the catalog that one client can reach.
@@ -58,9 +58,7 @@ impl View {
             .standbys
             .iter()
             .filter(|backend| self.pools.contains(backend.config.load().pool.index));
-        self.backends()
-            .chain(standbys)
-            .any(|backend| backend.monitor.inventory().has_extension(name))
+        self.backends().chain(standbys).any(|backend| backend.inventory().has_extension(name))
     }
 
     /// The version that a request means, or the error that one Triton with all the models would give.

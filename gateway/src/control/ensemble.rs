@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use tidegate_scheduler::{Batches, Statistics};
 
 use crate::{
-    backend::{Inventory, MAX_NESTING},
     base::names::ModelKey,
+    upstream::{Inventory, MAX_NESTING},
 };
 
 type Changes = BTreeMap<ModelKey, Statistics>;

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use tidegate_protos::{Code, Status};
 
-use crate::{backend::Backend, client::Client};
+use crate::{client::Client, upstream::Backend};
 
 /// What a change is about.
 #[derive(Clone, Copy)]
@@ -19,15 +19,14 @@ pub enum Subject<'a> {
 /// Servers that have the model if any does; the rest would only say that they lack it.
 fn servers_for(client: &Client, model: &str) -> Vec<Arc<Backend>> {
     let view = client.view();
-    let holds = |backend: &&Arc<Backend>| {
-        backend.monitor.inventory().ready.keys().any(|(name, _)| name == model)
-    };
+    let holds =
+        |backend: &&Arc<Backend>| backend.inventory().ready.keys().any(|(name, _)| name == model);
     let holders: Vec<_> = view.backends().filter(holds).cloned().collect();
     if holders.is_empty() { view.backends().cloned().collect() } else { holders }
 }
 
 fn has_settings(backend: &Backend) -> bool {
-    let inventory = backend.monitor.inventory();
+    let inventory = backend.inventory();
     inventory.has_extension("trace") || inventory.has_extension("logging")
 }
 
@@ -60,7 +59,7 @@ where
     let timeout = client.gateway.config.load().health.timeout;
     for backend in servers_for(client, model)
         .into_iter()
-        .filter(|backend| backend.monitor.is_up() && has_settings(backend))
+        .filter(|backend| backend.is_up() && has_settings(backend))
     {
         match tokio::time::timeout(timeout, ask(backend)).await {
             Ok(Err(status)) if status.code == Code::UNAVAILABLE => {}
@@ -95,7 +94,7 @@ where
             result = apply(backend.clone()) => result,
         };
         if matches!(subject, Subject::Model(_)) {
-            let _ = tokio::time::timeout(2 * config.health.timeout, backend.monitor.survey()).await;
+            let _ = tokio::time::timeout(2 * config.health.timeout, backend.survey()).await;
         }
         result
     }));
@@ -103,7 +102,7 @@ where
 }
 
 async fn lost(backend: &Backend) {
-    while backend.monitor.is_up() {
+    while backend.is_up() {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }

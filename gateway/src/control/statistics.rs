@@ -3,6 +3,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -17,10 +18,10 @@ use tidegate_scheduler::Statistics;
 
 use super::{counters, ensemble};
 use crate::{
-    backend::Backend,
     base::names::{ModelKey, Version},
     client::Client,
     gateway::Gateway,
+    upstream::Backend,
 };
 
 /// How often a server with traffic is asked, so that the scheduler follows its speed.
@@ -32,7 +33,10 @@ const MAX_TOTALS: usize = 8192;
 
 /// By model, and then by pool, since a client sees only its own pools.
 #[derive(Default)]
-pub struct Totals(Mutex<BTreeMap<ModelKey, BTreeMap<u8, ModelStatistics>>>);
+pub struct Totals(
+    Mutex<BTreeMap<ModelKey, BTreeMap<u8, ModelStatistics>>>,
+    Mutex<HashMap<String, Arc<Ledger>>>,
+);
 
 /// One server's last readings. Its lock keeps them in order.
 #[derive(Default)]
@@ -106,7 +110,7 @@ pub async fn follow(gateway: &Gateway, backend: &Backend) {
     loop {
         let pause = gateway.catalog.load().stretch(POLL);
         tokio::time::sleep(pause).await;
-        let (catalog, inventory) = (gateway.catalog.load_full(), backend.monitor.inventory());
+        let (catalog, inventory) = (gateway.catalog.load_full(), backend.inventory());
         let mut now_sent = HashMap::new();
         for (name, _) in inventory.ready.keys() {
             let holders = catalog
@@ -144,10 +148,18 @@ pub async fn follow(gateway: &Gateway, backend: &Backend) {
 
 async fn refresh(gateway: &Gateway, backend: &Backend, name: &str) {
     let wanted = Instant::now();
-    let mut readings = backend.ledger.0.lock().await;
-    let (asked, inventory) = (readings.asked.get(name).copied(), backend.monitor.inventory());
+    let ledger = {
+        let mut ledgers = gateway.statistics.1.lock();
+        if ledgers.len() >= MAX_TOTALS {
+            let catalog = gateway.catalog.load();
+            ledgers.retain(|name, _| catalog.backends.iter().any(|backend| backend.name == *name));
+        }
+        ledgers.entry(backend.name.clone()).or_default().clone()
+    };
+    let mut readings = ledger.0.lock().await;
+    let (asked, inventory) = (readings.asked.get(name).copied(), backend.inventory());
     if asked.is_some_and(|asked| asked >= wanted)
-        || !backend.monitor.is_up()
+        || !backend.is_up()
         || !inventory.has_extension("statistics")
     {
         return;
@@ -158,13 +170,7 @@ async fn refresh(gateway: &Gateway, backend: &Backend, name: &str) {
     readings.asked.retain(|_, asked| asked.elapsed() < Duration::from_secs(60));
     readings.asked.insert(name.into(), Instant::now());
     let request = ModelStatisticsRequest { name: name.into(), version: String::new() };
-    let ask = async {
-        backend
-            .channel()
-            .await?
-            .ask::<ModelStatisticsResponse>(method!("ModelStatistics"), &request)
-            .await
-    };
+    let ask = backend.upstream.ask::<ModelStatisticsResponse>(method!("ModelStatistics"), &request);
     let Ok(Ok(response)) = tokio::time::timeout(gateway.config.load().health.timeout, ask).await
     else {
         return;

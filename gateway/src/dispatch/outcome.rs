@@ -55,7 +55,7 @@ pub async fn attempt<E: Exchange>(
     on_trial: bool,
 ) -> Attempted<E::Reply> {
     let (backend, sent) = (&leg.holder.backend, Instant::now());
-    let is_down = || Box::pin(backend.is_down(gateway.config.load().health.timeout));
+    let is_down = || backend.upstream.is_down(gateway.config.load().health.timeout);
     let failed =
         |outcome, status| Attempted { reply: Err(status), outcome: Some(outcome), error: None };
     let mut result = match on_trial && is_down().await {
@@ -85,7 +85,7 @@ pub async fn attempt<E: Exchange>(
                 outcome => outcome,
             };
             if outcome == Outcome::Declined {
-                backend.monitor.nudge();
+                backend.nudge();
             }
             return Attempted {
                 reply: Ok(reply),
@@ -106,7 +106,7 @@ pub async fn attempt<E: Exchange>(
             .dispatcher
             .with(|scheduler, now| scheduler.handle_health(now, backend.id, Health::Down));
     }
-    backend.monitor.nudge();
+    backend.nudge();
     let (outcome, what) = match (&error, down) {
         (CallError::Unsent(_), true) => (Outcome::Unreachable, "could not be sent"),
         (CallError::Unsent(_), false) => (Outcome::Declined, "could not be sent"),

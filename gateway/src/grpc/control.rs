@@ -10,10 +10,13 @@ use tidegate_protos::{
 };
 
 use super::{Call, Reader, Writer, unparsable};
-use crate::control::{
-    self,
-    fan_out::{self, Subject},
-    statistics,
+use crate::{
+    control::{
+        self,
+        fan_out::{self, Subject},
+        statistics,
+    },
+    upstream::Rpc,
 };
 
 pub const HEALTH_CHECK: &str = "/grpc.health.v1.Health/Check";
@@ -119,10 +122,12 @@ async fn forward(
     subject: Subject<'_>,
     changes: bool,
 ) -> Result<Reply, Status> {
-    let send = |backend: std::sync::Arc<crate::backend::Backend>| async move {
+    let send = |backend: std::sync::Arc<crate::upstream::Backend>| async move {
         let (headers, framed) = (call.headers.clone(), frame(message.clone(), false));
-        let reply =
-            backend.channel().await?.unary(path, headers, framed, Reply::CONTROL_LIMIT).await?;
+        let reply = backend
+            .upstream
+            .unary(Rpc { path, headers, framed, reply_limit: Reply::CONTROL_LIMIT })
+            .await?;
         if reply.status.is_ok() { Ok(reply) } else { Err(reply.status) }
     };
     fan_out::forward(&call.client, subject, changes, send).await

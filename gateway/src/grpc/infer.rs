@@ -3,7 +3,7 @@
 use http::HeaderMap;
 use prost::Message;
 use tidegate_protos::{
-    Rope, Status,
+    Status,
     grpc::{self, CallError, Reply, format_timeout, frame},
     inference::{InferParameter, ModelInferRequest, infer_parameter::ParameterChoice},
     method,
@@ -16,6 +16,7 @@ use crate::{
     client::Client,
     dispatch::{self, Ending, Exchange, Handled, Job, Leg},
     tenants::Alias,
+    upstream::Rpc,
 };
 
 /// A `ModelInferRequest` as it arrived, kept for every attempt.
@@ -41,7 +42,7 @@ impl Outbound {
     }
 
     /// The last value of a field wins, so changes are appended and the tensors stay untouched.
-    pub fn prepare(&self, leg: &Leg) -> (HeaderMap, Rope) {
+    pub fn prepare(&self, path: &'static str, leg: &Leg) -> Rpc {
         let mut headers = self.headers.clone();
         if let Some(timeout) = leg.timeout {
             headers.insert(grpc::TIMEOUT, format_timeout(timeout));
@@ -62,13 +63,11 @@ impl Outbound {
         };
         let mut message = self.body.bytes.clone();
         message.push(changes.encode_to_vec().into());
-        (headers, frame(message, false))
+        Rpc { path, headers, framed: frame(message, false), reply_limit: leg.reply_limit }
     }
 
     pub async fn call(&self, path: &'static str, leg: &Leg) -> Result<Reply, CallError> {
-        let channel = leg.holder.backend.channel().await?;
-        let (headers, framed) = self.prepare(leg);
-        let mut reply = channel.unary(path, headers, framed, leg.reply_limit).await?;
+        let mut reply = leg.holder.backend.upstream.unary(self.prepare(path, leg)).await?;
         if let Some(alias) = &self.alias {
             alias.restore_reply(&mut reply, path == method!("ModelStreamInfer"));
         }

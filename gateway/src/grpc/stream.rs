@@ -25,6 +25,7 @@ use crate::{
     base::{memory::Lease, names::Transport, secrets::Credential},
     client::Connection,
     dispatch::{self, Failure, Handled, Job},
+    upstream::{Streamed, next_reply},
 };
 
 /// At shutdown a stream ends once it has been idle for this long, so that a sequence in
@@ -199,15 +200,17 @@ impl Relay<'_> {
         let failure = match (reply, flight) {
             (Ok(Opening::Open(first, mut call)), Some(mut flight)) => {
                 self.writer.send(first);
-                let limit = client.gateway.config.load().limits.message_size;
                 let mut relayed = 0;
                 let rest = async {
-                    while let Some(message) = call.message(limit).await? {
+                    loop {
+                        let message = match next_reply(&mut call).await? {
+                            Streamed::Message(message) => message,
+                            Streamed::End(end) => return Ok::<_, CallError>(end.status),
+                        };
                         relayed += message.len();
                         self.writer.send(frame(restored(&alias, message), false));
                         client.account.unclogged().await;
                     }
-                    Ok::<_, CallError>(call.finish().await?.status)
                 };
                 let status = tokio::select! {
                     status = rest => status.unwrap_or_else(|error| dispatch::lost_in_mid_reply(&error)),

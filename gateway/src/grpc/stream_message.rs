@@ -4,7 +4,7 @@ use bytes::Buf;
 use prost::{Message, encoding::encode_varint};
 use tidegate_protos::{
     Code, Rope, Status,
-    grpc::{self, CallError, Reply, frame, take_message},
+    grpc::{CallError, Reply, frame, take_message},
     inference::{
         InferParameter, ModelInferResponse, ModelStreamInferResponse,
         infer_parameter::ParameterChoice,
@@ -17,6 +17,7 @@ use super::infer::Outbound;
 use crate::{
     dispatch::{Ending, Exchange, Failure, Leg},
     tenants::Alias,
+    upstream::{Replies, Streamed, next_reply},
 };
 
 const FINAL_FLAG: &str = "triton_final_response";
@@ -135,7 +136,7 @@ pub struct Decoupled(pub Outbound);
 
 pub enum Opening {
     /// The first replies, and the call that brings the others.
-    Open(Rope, Box<grpc::Call>),
+    Open(Rope, Replies),
     Closed(Result<Rope, Failure>),
 }
 
@@ -151,20 +152,21 @@ impl Exchange for Decoupled {
     }
 
     async fn send(&self, leg: &Leg) -> Result<(Opening, Ending), CallError> {
-        let channel = leg.holder.backend.channel().await?;
-        let (headers, framed) = self.0.prepare(leg);
-        let mut call = channel.call(method!("ModelStreamInfer"), headers, framed).await?;
-        let mut framed = Rope::default();
+        let call = self.0.prepare(method!("ModelStreamInfer"), leg);
+        let (mut replies, mut framed) =
+            (leg.holder.backend.upstream.stream(call).await?, Rope::default());
         // Until a reply without an error has come, the request can still go elsewhere.
-        while let Some(message) = call.message(leg.reply_limit).await? {
-            let message = restored(&self.0.alias, message);
+        let mut end = loop {
+            let message = match next_reply(&mut replies).await? {
+                Streamed::Message(message) => restored(&self.0.alias, message),
+                Streamed::End(end) => break end,
+            };
             if !framed.is_empty() || in_band_error(&message).is_none() {
                 framed.append(frame(message, false));
-                return Ok((Opening::Open(framed, Box::new(call)), Ending::Streaming));
+                return Ok((Opening::Open(framed, replies), Ending::Streaming));
             }
             framed = frame(message, false);
-        }
-        let mut end = call.finish().await?;
+        };
         self.0.alias.iter().for_each(|alias| alias.restore_reply(&mut end, true));
         let (reply, ending) = conclude(Reply { framed, ..end });
         Ok((Opening::Closed(reply), ending))

@@ -35,7 +35,7 @@ fn add_pools(series: &Series, gateway: &Gateway) {
     for (name, model) in &gateway.catalog.load().models {
         model.lost.iter().for_each(|(version, _)| servers(&[name, version.as_str()], 0.0));
         for ready in &model.ready {
-            let up = ready.holders.iter().filter(|holder| holder.backend.monitor.is_up());
+            let up = ready.holders.iter().filter(|holder| holder.backend.is_up());
             servers(&[name, ready.version.as_str()], up.count() as f64);
         }
     }
@@ -63,7 +63,7 @@ fn add_state(series: &Series, gateway: &Gateway) {
     let catalog = gateway.catalog.load_full();
     let up = gauge("backend_up", "Whether the server takes work.", &["pool", "backend"]);
     for backend in &catalog.backends {
-        up(&[&backend.config.load().pool.name, &backend.name], flag(backend.monitor.is_up()));
+        up(&[&backend.config.load().pool.name, &backend.name], flag(backend.is_up()));
     }
     let lane = ["pool", "backend", "model", "version"];
     let conflict =

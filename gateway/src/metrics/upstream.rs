@@ -10,8 +10,8 @@ use std::{
 use tokio::sync::Mutex;
 
 use crate::{
-    backend::{Backend, HttpPool},
     gateway::Gateway,
+    upstream::{Backend, whole_response},
 };
 
 /// Well under Prometheus's usual scrape timeout of ten seconds.
@@ -30,7 +30,7 @@ impl Cache {
             return text.clone();
         }
         let (began, catalog) = (Instant::now(), gateway.catalog.load_full());
-        let up = catalog.backends.iter().filter(|backend| backend.monitor.is_up());
+        let up = catalog.backends.iter().filter(|backend| backend.is_up());
         let mut merged = Merged::default();
         for (backend, page) in futures_util::future::join_all(up.map(|backend| fetch(backend)))
             .await
@@ -44,10 +44,8 @@ impl Cache {
 }
 
 async fn fetch(backend: &Backend) -> Option<(&Backend, String)> {
-    let pool =
-        HttpPool::new(backend.config.load().metrics.clone(), backend.http.tls.load_full(), 1);
-    let response =
-        tokio::time::timeout(TIMEOUT, pool.get("/metrics", LARGEST_PAGE)).await.ok()?.ok()?;
+    let page = async { whole_response(backend.upstream.metrics().await?, LARGEST_PAGE).await };
+    let response = tokio::time::timeout(TIMEOUT, page).await.ok()?.ok()?;
     response
         .status()
         .is_success()

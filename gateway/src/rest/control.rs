@@ -14,13 +14,13 @@ use tidegate_protos::{
 
 use super::{Response, read, relay, respond, status_of, to_forward};
 use crate::{
-    backend::Backend,
     client::Client,
     control::{
         self,
         fan_out::{self, Subject},
         statistics,
     },
+    upstream::{Backend, http_get, http_request, whole_response},
 };
 
 /// Settings and index requests are a few keys. Parsing a larger one would multiply its size.
@@ -118,12 +118,17 @@ fn options(body: &Rope) -> Result<Map<String, Value>, Status> {
 async fn config(client: &Client, name: &str, version: &str) -> Result<Response, Status> {
     let view = client.view();
     let holder = control::config_holder(&view, name, version)?;
-    if holder.backend.monitor.is_up() {
+    if holder.backend.is_up() {
         let path = ModelAction::Config.path(name, view.resolve(name, version)?.version.as_str());
         let timeout = client.gateway.config.load().health.timeout;
-        if let Ok(Ok(response)) =
-            tokio::time::timeout(timeout, holder.backend.http.get(&path, Reply::CONTROL_LIMIT))
-                .await
+        if let Ok(Ok(response)) = tokio::time::timeout(timeout, async {
+            whole_response(
+                holder.backend.upstream.http(http_get(&path)?).await?,
+                Reply::CONTROL_LIMIT,
+            )
+            .await
+        })
+        .await
             && response.status().is_success()
         {
             return Ok(relay(client, response));
@@ -140,16 +145,14 @@ async fn forward(
     changes: bool,
 ) -> Result<Response, Status> {
     let send = |backend: Arc<Backend>| async move {
-        let call = backend
-            .http
-            .send(
-                head.method.clone(),
-                head.uri.path(),
-                to_forward(head.headers.clone()),
-                body.clone(),
-            )
-            .await?;
-        let response = call.collect(Reply::CONTROL_LIMIT).await?;
+        let request = http_request(
+            head.method.clone(),
+            head.uri.path(),
+            to_forward(head.headers.clone()),
+            body.clone(),
+        )?;
+        let response =
+            whole_response(backend.upstream.http(request).await?, Reply::CONTROL_LIMIT).await?;
         Some(status_of(&response)).filter(|status| !status.is_ok()).map_or(Ok(response), Err)
     };
     fan_out::forward(client, subject, changes, send).await.map(|response| relay(client, response))

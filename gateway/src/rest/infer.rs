@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc, time::Instant};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{HeaderMap, Method, header};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Frame, Incoming};
@@ -16,7 +16,6 @@ use tidegate_protos::{
 
 use super::{Response, error, read, relay, status_of, strip_hop_headers, to_forward};
 use crate::{
-    backend::HttpCall,
     base::{
         memory::{Body, Outgoing},
         names::{Transport, leading_integer},
@@ -24,6 +23,7 @@ use crate::{
     client::Client,
     dispatch::{self, Ending, Exchange, Flight, Handled, Job, Leg, Report},
     tenants::Alias,
+    upstream::{Chunks, http_request, whole_response},
 };
 
 /// A request as it arrived. Generation, unlike a batch, stops when its client goes.
@@ -38,7 +38,7 @@ struct Outbound<const GENERATES: bool> {
 enum Answer {
     Whole(http::Response<Rope>),
     /// The first events, and the call that brings the others.
-    Events(Bytes, HttpCall),
+    Events(Bytes, http::Response<Chunks>),
 }
 
 impl<const GENERATES: bool> Exchange for Outbound<GENERATES> {
@@ -59,13 +59,13 @@ impl<const GENERATES: bool> Exchange for Outbound<GENERATES> {
             body.replace(at.clone(), format!("{micros:width$}", width = at.len()).into());
         }
         let path = self.action.path(&leg.model.name, leg.model.version.as_str());
-        let mut call =
-            leg.holder.backend.http.send(Method::POST, &path, self.headers.clone(), body).await?;
-        if self.action == ModelAction::GenerateStream && call.head.status.is_success() {
-            let first = call.chunk().await?.unwrap_or_default();
+        let request = http_request(Method::POST, &path, self.headers.clone(), body)?;
+        let mut call = leg.holder.backend.upstream.http(request).await?;
+        if self.action == ModelAction::GenerateStream && call.status().is_success() {
+            let first = call.body_mut().try_next().await?.unwrap_or_default();
             return Ok((Answer::Events(first, call), Ending::Streaming));
         }
-        let mut response = call.collect(leg.reply_limit).await?;
+        let mut response = whole_response(call, leg.reply_limit).await?;
         self.alias.iter().for_each(|alias| restore(alias, &mut response));
         let ending = Ending::Status(status_of(&response));
         Ok((Answer::Whole(response), ending))
@@ -187,7 +187,9 @@ async fn exchange<const GENERATES: bool>(
     let mut response = match reply {
         Ok(Answer::Whole(response)) => relay(client, response),
         Ok(Answer::Events(first, call)) => {
-            return Events { client: client.clone(), call, flight, report, alias }.respond(first);
+            let (head, call) = call.into_parts();
+            return Events { client: client.clone(), call, flight, report, alias }
+                .respond(head, first);
         }
         Err(failure) => error(client, &failure.status),
     };
@@ -198,7 +200,7 @@ async fn exchange<const GENERATES: bool>(
 /// Relays events as they come. Once the status is 200, a failure can only be one more event.
 struct Events<E: Exchange> {
     client: Arc<Client>,
-    call: HttpCall,
+    call: Chunks,
     /// `None` after the end.
     flight: Option<Flight<E>>,
     report: Report,
@@ -206,8 +208,7 @@ struct Events<E: Exchange> {
 }
 
 impl<E: Exchange> Events<E> {
-    fn respond(self, first: Bytes) -> Response {
-        let mut head = self.call.head.clone();
+    fn respond(self, mut head: http::response::Parts, first: Bytes) -> Response {
         strip_hop_headers(&mut head.headers);
         self.report.add_server_timing(&mut head.headers);
         let (account, alias) = (self.client.account.clone(), self.alias.clone());
@@ -225,7 +226,7 @@ impl<E: Exchange> Events<E> {
     async fn next(&mut self) -> Option<Bytes> {
         let flight = self.flight.as_mut()?;
         let next = tokio::select! {
-            chunk = self.call.chunk() => chunk.map_err(|error| dispatch::lost_in_mid_reply(&error)),
+            chunk = self.call.try_next() => chunk.map_err(|error| dispatch::lost_in_mid_reply(&error)),
             why = flight.interrupted() => Err(self.report.explain(why)),
         };
         if let Ok(Some(chunk)) = next {

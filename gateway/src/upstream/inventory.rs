@@ -8,12 +8,12 @@ use std::{
 use prost::Message;
 use tidegate_protos::{
     Code, Status,
-    grpc::{Channel, Reply},
+    grpc::Reply,
     inference::{model_ensembling::Step, *},
     method,
 };
 
-use super::Description;
+use super::{Description, Rpc, Upstream};
 use crate::base::names::{ModelKey, Version};
 
 /// Descriptions that are read again on each poll, in case a reload has changed them.
@@ -33,7 +33,7 @@ impl Inventory {
     /// Fails as a whole if the server is stopping, so that its models do not look unloaded.
     /// `round` picks the descriptions to read again; `None` reads them all.
     pub async fn read(
-        channel: &Channel,
+        server: &(dyn Upstream + 'static),
         named: &[String],
         known: &Inventory,
         round: Option<usize>,
@@ -42,10 +42,10 @@ impl Inventory {
             Inventory { extensions: known.extensions.clone(), ..Inventory::default() };
         if round.is_none() {
             let metadata: ServerMetadataResponse =
-                channel.ask(method!("ServerMetadata"), &ServerMetadataRequest {}).await?;
+                server.ask(method!("ServerMetadata"), &ServerMetadataRequest {}).await?;
             inventory.extensions = metadata.extensions;
         }
-        let listed = list(channel, named).await?;
+        let listed = list(server, named).await?;
         let count = listed.len().max(1);
         let stale = round.map_or(0, |round| round.wrapping_mul(REREAD_PER_POLL) % count);
         for (position, (key, is_ready)) in listed.into_iter().enumerate() {
@@ -56,7 +56,7 @@ impl Inventory {
             let is_due = round.is_none() || (position + count - stale) % count < REREAD_PER_POLL;
             let description = match known.ready.get(&key) {
                 Some(description) if !is_due => description.clone(),
-                _ => match describe(channel, &key).await {
+                _ => match describe(server, &key).await {
                     Ok(description) => Arc::new(description),
                     Err(status) if status.code == Code::UNAVAILABLE => return Err(status),
                     Err(status) => {
@@ -98,8 +98,11 @@ impl Inventory {
 }
 
 /// Each model and version, and whether it is ready.
-async fn list(channel: &Channel, named: &[String]) -> Result<BTreeMap<ModelKey, bool>, Status> {
-    match channel
+async fn list(
+    server: &(dyn Upstream + 'static),
+    named: &[String],
+) -> Result<BTreeMap<ModelKey, bool>, Status> {
+    match server
         .ask::<RepositoryIndexResponse>(
             method!("RepositoryIndex"),
             &RepositoryIndexRequest::default(),
@@ -119,20 +122,20 @@ async fn list(channel: &Channel, named: &[String]) -> Result<BTreeMap<ModelKey, 
             status.code,
             "it has no repository index; name its models in the pool's `models` key",
         )),
-        Err(status) if status.code == Code::UNIMPLEMENTED => list_by_name(channel, named).await,
+        Err(status) if status.code == Code::UNIMPLEMENTED => list_by_name(server, named).await,
         Err(status) => Err(status),
     }
 }
 
 async fn list_by_name(
-    channel: &Channel,
+    server: &(dyn Upstream + 'static),
     named: &[String],
 ) -> Result<BTreeMap<ModelKey, bool>, Status> {
     let mut listed = BTreeMap::new();
     for name in named {
         let request = ModelMetadataRequest { name: name.clone(), version: String::new() };
         let versions =
-            match channel.ask::<ModelMetadataResponse>(method!("ModelMetadata"), &request).await {
+            match server.ask::<ModelMetadataResponse>(method!("ModelMetadata"), &request).await {
                 Ok(metadata) if metadata.versions.is_empty() => vec![String::new()],
                 Ok(metadata) => metadata.versions,
                 Err(status) if status.code == Code::UNAVAILABLE => return Err(status),
@@ -140,21 +143,21 @@ async fn list_by_name(
             };
         for version in versions.into_iter().take(MAX_MODELS.saturating_sub(listed.len())) {
             let request = ModelReadyRequest { name: name.clone(), version };
-            let answer: ModelReadyResponse = channel.ask(method!("ModelReady"), &request).await?;
+            let answer: ModelReadyResponse = server.ask(method!("ModelReady"), &request).await?;
             listed.insert((request.name, Version::new(request.version)), answer.ready);
         }
     }
     Ok(listed)
 }
 
-async fn describe(channel: &Channel, (name, version): &ModelKey) -> Result<Description, Status> {
+async fn describe(
+    server: &(dyn Upstream + 'static),
+    (name, version): &ModelKey,
+) -> Result<Description, Status> {
     let request = ModelMetadataRequest { name: name.clone(), version: version.to_string() };
-    let metadata = channel.ask(method!("ModelMetadata"), &request).await?;
-    let request =
-        Reply::new(&ModelConfigRequest { name: request.name, version: request.version }).framed;
-    let reply = channel
-        .unary(method!("ModelConfig"), Default::default(), request, Reply::CONTROL_LIMIT)
-        .await?;
+    let metadata = server.ask(method!("ModelMetadata"), &request).await?;
+    let request = ModelConfigRequest { name: request.name, version: request.version };
+    let reply = server.unary(Rpc::control(method!("ModelConfig"), &request)).await?;
     if reply.status.code == Code::UNIMPLEMENTED {
         return Ok(Description { metadata, ..Description::default() });
     }

@@ -1,0 +1,109 @@
+//! A server that the gateway connects to, on Triton's three ports.
+
+mod http_pool;
+mod probe;
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, future::BoxFuture, stream};
+use http::{Request, Response};
+use http_pool::HttpPool;
+use probe::Probes;
+use tidegate_protos::{
+    Rope,
+    grpc::{Call, CallError, Channel, Reply},
+    tls::Alpn,
+};
+use tokio::sync::Mutex;
+
+use super::{Chunks, Pending, Probed, Replies, Rpc, Streamed, Upstream, http_get};
+use crate::base::{
+    config::BackendConfig,
+    live::Live,
+    net::{connect, worker_index},
+};
+
+pub struct Dialled {
+    /// Open connections stay as they are when it changes.
+    config: Live<BackendConfig>,
+    /// One per worker, so that no connection's lock is shared. The last is for the other threads.
+    channels: Box<[Mutex<Option<Channel>>]>,
+    http: HttpPool,
+    probes: Probes,
+}
+
+impl Dialled {
+    pub fn new(config: Live<BackendConfig>, workers: usize) -> Dialled {
+        let channels = (0..=workers).map(|_| Mutex::default()).collect();
+        Dialled { config, channels, http: HttpPool::new(workers + 1), probes: Probes::default() }
+    }
+
+    /// This thread's gRPC connection.
+    async fn channel(&self) -> Result<Channel, CallError> {
+        let mut slot =
+            self.channels[worker_index().unwrap_or(self.channels.len() - 1)].lock().await;
+        match slot.as_ref().filter(|channel| !channel.is_closed()) {
+            Some(channel) => Ok(channel.clone()),
+            None => Ok(slot.insert(Box::pin(self.new_channel()).await?).clone()),
+        }
+    }
+
+    async fn new_channel(&self) -> Result<Channel, CallError> {
+        let config = self.config.load_full();
+        let stream = connect(&config.grpc, config.pool.grpc_tls.clone(), Alpn::Http2).await?;
+        Channel::open(stream, config.grpc.authority()).await
+    }
+}
+
+impl Upstream for Dialled {
+    fn unary(&self, Rpc { path, headers, framed, reply_limit }: Rpc) -> Pending<'_, Reply> {
+        Box::pin(
+            async move { self.channel().await?.unary(path, headers, framed, reply_limit).await },
+        )
+    }
+
+    fn stream(&self, Rpc { path, headers, framed, reply_limit }: Rpc) -> Pending<'_, Replies> {
+        Box::pin(async move {
+            Ok(replies(self.channel().await?.call(path, headers, framed).await?, reply_limit))
+        })
+    }
+
+    fn http(&self, request: Request<Rope>) -> Pending<'_, Response<Chunks>> {
+        Box::pin(async move {
+            let config = self.config.load_full();
+            self.http.send(&config.http, &config.pool.http_tls, request).await
+        })
+    }
+
+    fn metrics(&self) -> Pending<'_, Response<Chunks>> {
+        Box::pin(async move {
+            let config = self.config.load_full();
+            HttpPool::new(1)
+                .send(&config.metrics, &config.pool.http_tls, http_get("/metrics")?)
+                .await
+        })
+    }
+
+    fn probe(&self, timeout: Duration) -> BoxFuture<'_, Probed> {
+        Box::pin(probe::probe(self, timeout))
+    }
+
+    fn is_down(&self, timeout: Duration) -> BoxFuture<'_, bool> {
+        Box::pin(probe::is_down(self, timeout))
+    }
+
+    fn diagnose(&self, is_up: bool, timeout: Duration) -> BoxFuture<'_, Option<String>> {
+        Box::pin(probe::diagnose(self, is_up, timeout))
+    }
+}
+
+fn replies(call: Call, limit: usize) -> Replies {
+    let next = move |call: Option<Call>| async move {
+        let Some(mut call) = call else { return Ok(None) };
+        Ok(Some(match call.message(limit).await? {
+            Some(message) => (Streamed::Message(message), Some(call)),
+            None => (Streamed::End(call.finish().await?), None),
+        }))
+    };
+    stream::try_unfold(Some(call), next).boxed()
+}

@@ -1,0 +1,130 @@
+//! The things that serve, and what they say about themselves. Everything above calls them through
+//! [`Upstream`], and does not know how they are reached.
+
+mod backend;
+mod description;
+mod dialled;
+mod inventory;
+mod nobody;
+
+use std::time::Duration;
+
+pub use backend::Backend;
+use bytes::Bytes;
+pub use description::{Description, MAX_NESTING, Signature};
+pub use dialled::Dialled;
+use futures_util::{TryStreamExt, future::BoxFuture, stream::BoxStream};
+use http::{HeaderMap, Request, Response};
+pub use inventory::Inventory;
+pub use nobody::Nobody;
+use prost::Message;
+use tidegate_protos::{
+    Rope, Status,
+    grpc::{CallError, Reply, frame},
+};
+
+pub trait Upstream: Send + Sync {
+    /// A gRPC call whose reply is wanted whole.
+    fn unary(&self, call: Rpc) -> Pending<'_, Reply>;
+
+    /// A gRPC call whose replies are wanted as they come. Dropping them cancels it.
+    fn stream(&self, call: Rpc) -> Pending<'_, Replies>;
+
+    /// A call to the HTTP API. Dropping the body cancels it.
+    fn http(&self, request: Request<Rope>) -> Pending<'_, Response<Chunks>>;
+
+    /// Its page for Prometheus.
+    fn metrics(&self) -> Pending<'_, Response<Chunks>>;
+
+    fn probe(&self, timeout: Duration) -> BoxFuture<'_, Probed>;
+
+    /// Whether it is gone, as opposed to one of its connections.
+    fn is_down(&self, timeout: Duration) -> BoxFuture<'_, bool>;
+
+    /// What its operator has set up wrongly, if that can be told.
+    fn diagnose(&self, is_up: bool, timeout: Duration) -> BoxFuture<'_, Option<String>>;
+}
+
+pub type Pending<'a, T> = BoxFuture<'a, Result<T, CallError>>;
+pub type Chunks = BoxStream<'static, Result<Bytes, CallError>>;
+/// It ends after an error or [`Streamed::End`], and not before.
+pub type Replies = BoxStream<'static, Result<Streamed, CallError>>;
+
+/// A gRPC call with one request message.
+pub struct Rpc {
+    pub path: &'static str,
+    pub headers: HeaderMap,
+    pub framed: Rope,
+    pub reply_limit: usize,
+}
+
+pub enum Streamed {
+    /// Without its prefix.
+    Message(Rope),
+    End(Reply),
+}
+
+pub enum Probed {
+    /// With the time that an empty call took.
+    Up(Duration),
+    /// It answers, and takes no work for this reason.
+    Draining(String),
+    Down(String),
+    Silent,
+}
+
+impl Rpc {
+    pub fn control(path: &'static str, request: &impl Message) -> Rpc {
+        let framed = frame(request.encode_to_vec().into(), false);
+        Rpc { path, headers: HeaderMap::new(), framed, reply_limit: Reply::CONTROL_LIMIT }
+    }
+}
+
+impl dyn Upstream {
+    /// A unary call with typed messages.
+    pub async fn ask<R: Message + Default>(
+        &self,
+        path: &'static str,
+        request: &impl Message,
+    ) -> Result<R, Status> {
+        self.unary(Rpc::control(path, request)).await?.decode()
+    }
+}
+
+pub fn http_request(
+    method: http::Method,
+    path: &str,
+    headers: HeaderMap,
+    body: Rope,
+) -> Result<Request<Rope>, CallError> {
+    let mut request = Request::new(body);
+    *request.uri_mut() =
+        path.parse().map_err(|error| CallError::Unsent(format!("bad path: {error}")))?;
+    (*request.method_mut(), *request.headers_mut()) = (method, headers);
+    Ok(request)
+}
+
+pub fn http_get(path: &str) -> Result<Request<Rope>, CallError> {
+    http_request(http::Method::GET, path, HeaderMap::new(), Rope::default())
+}
+
+pub async fn whole_response(
+    response: Response<Chunks>,
+    limit: usize,
+) -> Result<Response<Rope>, CallError> {
+    let ((head, mut chunks), mut body) = (response.into_parts(), Rope::default());
+    while let Some(chunk) = chunks.try_next().await? {
+        body.push(chunk);
+        if body.len() > limit {
+            return Err(CallError::TooLarge(limit));
+        }
+    }
+    Ok(Response::from_parts(head, body))
+}
+
+pub async fn next_reply(replies: &mut Replies) -> Result<Streamed, CallError> {
+    replies
+        .try_next()
+        .await?
+        .ok_or_else(|| CallError::Broken("the reply ended without a status".into()))
+}
