@@ -2,7 +2,7 @@
 
 use std::{
     net::SocketAddr,
-    sync::{Arc, atomic::Ordering::Acquire},
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
@@ -18,7 +18,7 @@ use crate::{
     },
     catalog::View,
     gateway::Gateway,
-    identity::{Certificate, Identity},
+    identity::{Certificate, Evidence},
     tenants::{Occupant, Seat, Tenant},
 };
 
@@ -61,7 +61,7 @@ pub struct Client {
 
 impl Connection {
     pub async fn identify(&self, credential: &Credential) -> Result<Arc<Client>, Status> {
-        let epoch = self.stranger.gateway.identity_epoch.load(Acquire);
+        let epoch = self.stranger.gateway.identities.epoch();
         let known = self.known.lock().as_ref().and_then(|known| {
             let is_current =
                 known.epoch == epoch && known.expires.is_none_or(|at| SystemTime::now() < at);
@@ -80,22 +80,12 @@ impl Connection {
     ) -> Result<Arc<Client>, Status> {
         let Client { gateway, endpoint, address, .. } = &*self.stranger;
         let config = gateway.config.load_full();
-        let identity = match &config.identities {
-            None => Identity::named(&config.tenants[0]),
-            Some(identities) => {
-                let fallback = endpoint.load().tenant.as_ref().and_then(|name| config.tenant(name));
-                let identified = identities.identify(
-                    credential,
-                    self.certificate.as_ref(),
-                    address.ip(),
-                    fallback,
-                );
-                identified.await.inspect_err(|status| {
-                    gateway.metrics.unauthenticated.inc();
-                    tracing::debug!(client = %address, "{status}");
-                })?
-            }
-        };
+        let (certificate, endpoint) = (self.certificate.as_ref(), &endpoint.load_full());
+        let evidence = Evidence { credential, certificate, address: address.ip(), endpoint };
+        let identity = gateway.identities.identify(evidence).await.inspect_err(|status| {
+            gateway.metrics.unauthenticated.inc();
+            tracing::debug!(client = %address, "{status}");
+        })?;
         let tenant = gateway.roster.admit(&identity)?;
         self.seat(&tenant, config.limits.connections)?;
         let client = Arc::new(Client { tenant, ..(*self.stranger).clone() });

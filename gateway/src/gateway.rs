@@ -1,15 +1,18 @@
-use std::sync::{Arc, atomic::AtomicU64};
+use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     admin::Admin,
-    base::{config::Config, memory::Budget, metrics::Metrics},
+    base::{
+        config::Config, memory::Budget, metrics::Metrics, tasks::Supervisor, warnings::Warnings,
+    },
     catalog::{Catalog, Fleet},
     control::statistics::Totals,
     discovery::Discoveries,
     dispatch::{Dispatcher, Tracer},
+    identity::Identities,
     metrics::Cache,
     replicas::Replicas,
     telemetry::Telemetry,
@@ -28,8 +31,9 @@ pub struct Gateway {
     pub dispatcher: Arc<Dispatcher>,
     pub budget: Arc<Budget>,
     pub roster: Roster,
-    /// Rises whenever a caller might have become somebody else.
-    pub identity_epoch: AtomicU64,
+    pub identities: Identities,
+    pub supervisor: Supervisor,
+    pub warnings: Warnings,
     pub seats: Arc<Seats>,
     pub usage: Ledger,
     pub admin: Admin,
@@ -45,6 +49,7 @@ pub struct Gateway {
 impl Gateway {
     pub fn new(config: Arc<Config>, workers: usize, admin: Admin) -> Arc<Gateway> {
         let dispatcher = Arc::new(Dispatcher::new(config.scheduling));
+        let (supervisor, warnings) = (Supervisor::default(), Warnings::default());
         Arc::new(Gateway {
             catalog: ArcSwap::default(),
             fleet: Fleet::default(),
@@ -53,7 +58,9 @@ impl Gateway {
             telemetry: Telemetry::default(),
             roster: Roster::new(dispatcher.clone()),
             dispatcher,
-            identity_epoch: AtomicU64::new(0),
+            identities: Identities::new(config.clone(), supervisor.clone(), warnings.clone()),
+            supervisor,
+            warnings,
             seats: Arc::default(),
             usage: Ledger::default(),
             admin,

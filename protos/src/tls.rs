@@ -9,9 +9,10 @@ use std::{
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
     pki_types::{
-        CertificateDer, CertificateRevocationListDer, PrivateKeyDer, ServerName, pem::PemObject,
+        CertificateDer, CertificateRevocationListDer, PrivateKeyDer, ServerName, TrustAnchor,
+        UnixTime, pem::PemObject,
     },
-    server::WebPkiClientVerifier,
+    server::{WebPkiClientVerifier, danger::ClientCertVerifier},
 };
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
@@ -20,7 +21,7 @@ use tokio_util::either::Either;
 /// A connection, plain or encrypted.
 pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct TlsError(String);
 
@@ -46,7 +47,10 @@ fn problem(path: &Path, what: impl fmt::Display) -> TlsError {
 }
 
 fn read<T: PemObject>(path: &Path) -> Result<Vec<T>, TlsError> {
-    let text = crate::text::read(path).map_err(|error| problem(path, error))?;
+    parse(path, &crate::text::read(path).map_err(|error| problem(path, error))?)
+}
+
+fn parse<T: PemObject>(path: &Path, text: &str) -> Result<Vec<T>, TlsError> {
     // The parser's own errors quote the file, which may be a key.
     T::pem_slice_iter(text.as_bytes())
         .collect::<Result<_, _>>()
@@ -85,69 +89,105 @@ fn unusable_key(path: &Path, error: rustls::Error) -> TlsError {
     }
 }
 
+/// CAs and their revocation lists.
+#[derive(Clone, Default)]
 pub struct Authorities {
-    roots: Arc<RootCertStore>,
+    roots: Vec<TrustAnchor<'static>>,
     revocations: Vec<CertificateRevocationListDer<'static>>,
-    /// Files of a folder that could not be used.
+    /// What could not be used.
     pub skipped: Vec<TlsError>,
-}
-
-/// None at all.
-impl Default for Authorities {
-    fn default() -> Self {
-        Authorities {
-            roots: RootCertStore::empty().into(),
-            revocations: Vec::new(),
-            skipped: Vec::new(),
-        }
-    }
 }
 
 impl Authorities {
     /// One PEM file, or a folder in which other files may lie too.
     pub fn read(path: &Path) -> Result<Authorities, TlsError> {
-        let (mut roots, mut lists, mut skipped) = (RootCertStore::empty(), Vec::new(), Vec::new());
-        let mut add = |file: &Path| {
-            roots.add_parsable_certificates(read(file)?);
-            lists.extend(
-                read::<CertificateRevocationListDer>(file)?
-                    .into_iter()
-                    .map(|list| (file.to_owned(), list)),
-            );
-            Ok(())
+        let read = |file: &Path| {
+            Authorities::parse(
+                file,
+                &crate::text::read(file).map_err(|error| problem(file, error))?,
+            )
         };
-        match std::fs::read_dir(path) {
-            Ok(entries) => {
-                let files =
-                    entries.flatten().map(|entry| entry.path()).filter(|file| file.is_file());
-                skipped.extend(files.filter_map(|file| add(&file).err()));
+        let mut all = Authorities::default();
+        match files_in(path) {
+            Ok(files) => files.iter().for_each(|file| match read(file) {
+                Ok(own) => all.add(&own),
+                Err(error) => all.skipped.push(error),
+            }),
+            Err(_) => all = read(path)?,
+        }
+        if all.has_roots() { Ok(all) } else { Err(problem(path, "it holds no PEM certificate")) }
+    }
+
+    /// The text of one file.
+    pub fn parse(path: &Path, text: &str) -> Result<Authorities, TlsError> {
+        let mut own = Authorities::of(parse(path, text)?);
+        for list in parse::<CertificateRevocationListDer>(path, text)? {
+            match webpki::OwnedCertRevocationList::from_der(&list) {
+                Ok(_) => own.revocations.push(list),
+                Err(error) => own
+                    .skipped
+                    .push(problem(path, format_args!("a revocation list cannot be used: {error}"))),
             }
-            Err(_) => add(path)?,
         }
-        if roots.is_empty() {
-            return Err(problem(path, "it holds no PEM certificate"));
-        }
-        let (roots, mut revocations) = (Arc::new(roots), Vec::new());
-        for (file, list) in lists {
-            match WebPkiClientVerifier::builder_with_provider(roots.clone(), provider())
-                .with_crls([list.clone()])
-                .build()
-            {
-                Ok(_) => revocations.push(list),
-                Err(error) => skipped.push(problem(&file, error)),
-            }
-        }
-        Ok(Authorities { roots, revocations, skipped })
+        Ok(own)
     }
 
     pub fn of_system() -> Authorities {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        Authorities { roots: roots.into(), revocations: Vec::new(), skipped: Vec::new() }
+        Authorities::of(rustls_native_certs::load_native_certs().certs)
+    }
+
+    fn of(certificates: Vec<CertificateDer>) -> Authorities {
+        let mut store = RootCertStore::empty();
+        store.add_parsable_certificates(certificates);
+        Authorities { roots: store.roots, ..Authorities::default() }
+    }
+
+    pub fn add(&mut self, other: &Authorities) {
+        self.roots.extend_from_slice(&other.roots);
+        self.revocations.extend_from_slice(&other.revocations);
+    }
+
+    pub fn has_roots(&self) -> bool {
+        !self.roots.is_empty()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.roots.is_empty() && self.revocations.is_empty()
     }
 
     pub fn roots(&self) -> Arc<RootCertStore> {
-        self.roots.clone()
+        Arc::new(RootCertStore { roots: self.roots.clone() })
+    }
+
+    /// `None` if there is no CA. Unless a certificate `is_required`, clients without one pass.
+    pub fn client_check(&self, is_required: bool) -> Option<ClientCheck> {
+        // The names of a grid's CAs would fill several packets of every handshake.
+        let builder = WebPkiClientVerifier::builder_with_provider(self.roots(), provider())
+            .clear_root_hint_subjects()
+            .with_crls(self.revocations.iter().cloned())
+            .allow_unknown_revocation_status();
+        let builder = if is_required { builder } else { builder.allow_unauthenticated() };
+        builder.build().ok().map(ClientCheck)
+    }
+}
+
+pub fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let paths = std::fs::read_dir(folder)?.flatten().map(|entry| entry.path());
+    Ok(paths.filter(|file| file.is_file()).collect())
+}
+
+/// A client's certificate, and then those that it sent with it.
+pub type Chain = Vec<CertificateDer<'static>>;
+
+/// Judges clients' certificates.
+#[derive(Clone)]
+pub struct ClientCheck(Arc<dyn ClientCertVerifier>);
+
+impl ClientCheck {
+    pub fn accepts(&self, chain: &Chain) -> bool {
+        let verify =
+            |(own, others)| self.0.verify_client_cert(own, others, UnixTime::now()).is_ok();
+        chain.split_first().is_some_and(verify)
     }
 }
 
@@ -155,48 +195,40 @@ impl Authorities {
 pub struct Acceptor([Arc<ServerConfig>; 3]);
 
 impl Acceptor {
-    /// `clients` are the CAs of client certificates, and whether one is required.
-    pub fn new(
-        own: Credentials,
-        clients: Option<(Authorities, bool)>,
-    ) -> Result<Acceptor, TlsError> {
-        let verifier = match clients {
-            None => WebPkiClientVerifier::no_client_auth(),
-            Some((authorities, is_required)) => {
-                // The names of a grid's CAs would fill several packets of every handshake.
-                let builder =
-                    WebPkiClientVerifier::builder_with_provider(authorities.roots, provider())
-                        .clear_root_hint_subjects()
-                        .with_crls(authorities.revocations)
-                        .allow_unknown_revocation_status();
-                let builder = if is_required { builder } else { builder.allow_unauthenticated() };
-                builder.build().map_err(|error| TlsError(error.to_string()))?
-            }
-        };
-        let Credentials(chain, key, path) = own;
-        let config = ServerConfig::builder_with_provider(provider())
+    /// It asks for no client certificate.
+    pub fn new(Credentials(chain, key, path): Credentials) -> Result<Acceptor, TlsError> {
+        let config = Acceptor::builder().with_no_client_auth().with_single_cert(chain, key);
+        Ok(Acceptor::of(&config.map_err(|error| unusable_key(&path, error))?))
+    }
+
+    pub fn checking(&self, clients: &ClientCheck) -> Acceptor {
+        let builder = Acceptor::builder().with_client_cert_verifier(clients.0.clone());
+        Acceptor::of(&builder.with_cert_resolver(self.0[0].cert_resolver.clone()))
+    }
+
+    fn builder() -> rustls::ConfigBuilder<ServerConfig, rustls::WantsVerifier> {
+        ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .expect(SUPPORTED)
-            .with_client_cert_verifier(verifier)
-            .with_single_cert(chain, key);
-        let config = config.map_err(|error| unusable_key(&path, error))?;
-        Ok(Acceptor(ALPN_NAMES.map(|name| {
+    }
+
+    fn of(config: &ServerConfig) -> Acceptor {
+        Acceptor(ALPN_NAMES.map(|name| {
             let mut config = config.clone();
             config.alpn_protocols = name.into_iter().map(Into::into).collect();
             config.into()
-        })))
+        }))
     }
 
-    /// Also returns the client's certificate, if it showed one.
+    /// Also returns the client's certificates, if it showed any.
     pub async fn accept(
         &self,
         stream: TcpStream,
         alpn: Alpn,
-    ) -> io::Result<(Stream, Option<Vec<u8>>)> {
+    ) -> io::Result<(Stream, Option<Chain>)> {
         let stream = TlsAcceptor::from(self.0[alpn as usize].clone()).accept(stream).await?;
-        let certificate =
-            stream.get_ref().1.peer_certificates().and_then(|chain| Some(chain.first()?.to_vec()));
-        Ok((Either::Right(Box::new(stream.into())), certificate))
+        let chain = stream.get_ref().1.peer_certificates().map(<[_]>::to_vec);
+        Ok((Either::Right(Box::new(stream.into())), chain))
     }
 }
 

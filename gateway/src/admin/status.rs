@@ -225,7 +225,12 @@ fn warnings(gateway: &Gateway) -> Vec<String> {
     let valkey = gateway.replicas.as_ref().filter(|replicas| !replicas.is_up()).map(|replicas| {
         format!("Valkey is unreachable, so this replica takes 1/{} of every cap, and nothing can be changed", replicas.count())
     });
-    guarantee_warning(gateway).into_iter().chain(lookups).chain(valkey).collect()
+    guarantee_warning(gateway)
+        .into_iter()
+        .chain(lookups)
+        .chain(valkey)
+        .chain(gateway.warnings.current().into_iter().map(|(_, text)| text))
+        .collect()
 }
 
 /// With their use at all replicas.

@@ -7,6 +7,7 @@ use clap::Parser;
 
 use crate::{
     base::config::{Config, Source, Watched},
+    identity::Keyring,
     serve,
 };
 
@@ -79,6 +80,9 @@ fn log_to_stderr(level: tracing::Level, kind: LogFormat) {
 
 fn check(source: &Source) -> anyhow::Result<()> {
     let config = Config::load(source, None, &Watched::default())?;
+    let keyring = Keyring::read(&config, &Keyring::default(), &Watched::default());
+    keyring.flaws.iter().for_each(|flaw| tracing::warn!("{flaw}"));
+    anyhow::ensure!(keyring.mistakes.is_empty(), "{}", keyring.mistakes.join("\n"));
     for endpoint in &config.endpoints {
         let ports = endpoint
             .listeners
@@ -95,7 +99,7 @@ fn check(source: &Source) -> anyhow::Result<()> {
         println!("pool {}: {source}", pool.name);
     }
     config.replicas.iter().for_each(|replicas| println!("replicas: {replicas:?}"));
-    for rules in config.tenants.iter().filter(|_| config.identities.is_some()) {
+    for rules in config.tenants.iter().filter(|_| config.grants.is_some()) {
         let (name, spec) = (&rules.name, rules.spec);
         let cap = spec.cap.map_or("none".into(), |cap| cap.to_string());
         println!("tenant {name}: weight {}, guarantee {}, cap {cap}", spec.weight, spec.guarantee);

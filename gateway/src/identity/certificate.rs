@@ -1,11 +1,14 @@
 use std::{fmt::Write, time::SystemTime};
 
+use tidegate_protos::tls::Chain;
 use x509_parser::prelude::{FromDer, X509Certificate, X509Name};
 
-/// A client's certificate, whose chain has been verified.
+/// A client's certificate, whose key it has proved to hold.
 pub struct Certificate {
     pub subject: String,
     pub expires: SystemTime,
+    /// Kept, since its CA may be withdrawn while the connection is open.
+    pub chain: Chain,
 }
 
 /// OpenSSL's names. Other attributes go by their numbers.
@@ -27,10 +30,10 @@ const ATTRIBUTES: [(&str, &str); 14] = [
 ];
 
 impl Certificate {
-    pub fn parse(der: &[u8]) -> Option<Certificate> {
-        let (_, certificate) = X509Certificate::from_der(der).ok()?;
+    pub fn parse(chain: Chain) -> Option<Certificate> {
+        let (_, certificate) = X509Certificate::from_der(chain.first()?).ok()?;
         let expires = super::unix_time(certificate.validity().not_after.timestamp() as f64 + 1.0);
-        Some(Certificate { subject: one_line(certificate.subject()), expires })
+        Some(Certificate { subject: one_line(certificate.subject()), expires, chain })
     }
 }
 

@@ -1,6 +1,7 @@
-use std::{sync::Arc, time::SystemTime};
+//! Whether a JWT is one that its issuer has signed for this gateway.
 
-use arc_swap::ArcSwap;
+use std::time::SystemTime;
+
 use jsonwebtoken::{
     AlgorithmFamily, DecodingKey, Validation,
     errors::ErrorKind,
@@ -8,27 +9,19 @@ use jsonwebtoken::{
 };
 use serde::Deserialize;
 
-use super::Remote;
+use crate::base::config::IssuerConfig;
 
 /// Seconds by which an issuer's clock may differ from ours.
 const LEEWAY: u64 = 30;
 /// A token without a key id is tried against each.
 const MAX_KEYS: usize = 64;
 
-#[derive(Debug)]
-pub struct Issuer {
-    pub name: String,
-    /// What `iss` must be.
-    pub url: String,
-    audience: String,
-    pub keys: ArcSwap<KeySet>,
-    pub remote: Option<Remote>,
-}
-
 #[derive(Debug, Default, PartialEq)]
 pub struct KeySet(Vec<Jwk>);
 
 impl KeySet {
+    pub const NO_KEYS: &str = "it has no public RSA, EC or OKP key";
+
     /// Keys of unknown kinds are skipped, and so are shared secrets.
     pub fn parse(json: &[u8]) -> Result<KeySet, String> {
         #[derive(Deserialize)]
@@ -45,9 +38,11 @@ impl KeySet {
                             .is_ok_and(|key| key.family() != AlgorithmFamily::Hmac)
                 },
             );
-        Some(KeySet(keys.take(MAX_KEYS).collect()))
-            .filter(|keys| !keys.0.is_empty())
-            .ok_or_else(|| "it has no public RSA, EC or OKP key".into())
+        Ok(KeySet(keys.take(MAX_KEYS).collect()))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 }
 
@@ -60,37 +55,15 @@ pub fn claimed_issuer(token: &str) -> Option<String> {
     jsonwebtoken::dangerous::insecure_decode_claims::<Claims>(token).ok().map(|claims| claims.iss)
 }
 
-const NO_KEY: &str = "is not signed by any of its issuer's keys";
+pub const NO_KEY: &str = "is not signed by any of its issuer's keys";
 
-impl Issuer {
-    pub fn new(
-        name: &str,
-        url: &str,
-        audience: &str,
-        keys: Arc<KeySet>,
-        remote: Option<Remote>,
-    ) -> Issuer {
-        Issuer {
-            name: name.into(),
-            url: url.into(),
-            audience: audience.into(),
-            keys: keys.into(),
-            remote,
-        }
-    }
-
+impl KeySet {
     /// The subject and when it expires, or what is wrong with the token.
-    pub async fn verify(&self, token: &str) -> Result<(String, SystemTime), &'static str> {
-        match (self.verify_now(token), &self.remote) {
-            (Err(NO_KEY), Some(remote)) => {
-                remote.read_again().await;
-                self.verify_now(token)
-            }
-            (result, _) => result,
-        }
-    }
-
-    fn verify_now(&self, token: &str) -> Result<(String, SystemTime), &'static str> {
+    pub fn verify(
+        &self,
+        issuer: &IssuerConfig,
+        token: &str,
+    ) -> Result<(String, SystemTime), &'static str> {
         #[derive(Deserialize)]
         struct Claims {
             sub: String,
@@ -102,12 +75,11 @@ impl Issuer {
         let header = header.ok_or("has no RSA, ECDSA or EdDSA signature")?;
         let mut validation = Validation::new(header.alg);
         validation.set_required_spec_claims(&["exp", "iss", "aud", "sub"]);
-        validation.set_issuer(&[&self.url]);
-        validation.set_audience(&[&self.audience]);
+        validation.set_issuer(&[&issuer.url]);
+        validation.set_audience(&[&issuer.audience]);
         (validation.leeway, validation.validate_nbf) = (LEEWAY, true);
 
-        let keys = self.keys.load();
-        let named = keys.0.iter().filter(|key| {
+        let named = self.0.iter().filter(|key| {
             header.kid.is_none() || key.common.key_id.is_none() || key.common.key_id == header.kid
         });
         for key in named

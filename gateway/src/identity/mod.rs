@@ -2,38 +2,64 @@
 
 mod certificate;
 mod jwt;
+mod keyring;
 mod remote;
 
 use std::{
     collections::HashMap,
     net::IpAddr,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{
+            AtomicU64,
+            Ordering::{Acquire, Release},
+        },
+    },
     time::{Duration, SystemTime},
 };
 
+use arc_swap::ArcSwap;
 pub use certificate::Certificate;
-use ipnet::IpNet;
-pub use jwt::{Issuer, KeySet};
-pub use remote::Remote;
+pub use keyring::Keyring;
+use parking_lot::Mutex;
+use remote::Remote;
+use reqwest::Url;
 use tidegate_protos::{Code, Status};
-use wildmatch::WildMatch;
 
 use crate::base::{
-    config::TenantRules,
+    config::{Config, Endpoint, Grants, IssuerConfig, KeySource, TenantRules},
     secrets::{Credential, digest},
+    tasks::{Supervisor, Task},
+    warnings::{Concern, Slot, Warnings},
+    web,
 };
 
 /// Subjects become names, and so metric labels.
 const LONGEST_SUBJECT: usize = 512;
 
-#[derive(Debug, Default)]
 pub struct Identities {
-    /// By digest, so that a lookup's time says nothing about any token.
-    pub tokens: HashMap<[u8; 32], Arc<TenantRules>>,
-    pub issuers: Vec<Arc<Issuer>>,
-    /// Patterns on the subjects of one issuer, or of certificates.
-    pub subjects: Vec<(Option<usize>, WildMatch, Arc<TenantRules>)>,
-    pub networks: Vec<(IpNet, Arc<TenantRules>)>,
+    rules: ArcSwap<Rules>,
+    epoch: Arc<AtomicU64>,
+    key_followers: Mutex<Vec<Task>>,
+    supervisor: Supervisor,
+    warnings: Warnings,
+    file_troubles: Slot,
+}
+
+/// All that a decision rests on.
+struct Rules {
+    config: Arc<Config>,
+    keyring: Arc<Keyring>,
+    remotes: HashMap<Url, Arc<Remote>>,
+}
+
+/// What a caller shows.
+#[derive(Clone, Copy)]
+pub struct Evidence<'a> {
+    pub credential: &'a Credential,
+    pub certificate: Option<&'a Certificate>,
+    pub address: IpAddr,
+    pub endpoint: &'a Endpoint,
 }
 
 pub struct Identity {
@@ -51,58 +77,132 @@ fn unix_time(seconds: f64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(1e12) as u64)
 }
 
-impl Identity {
-    pub fn named(rules: &Arc<TenantRules>) -> Identity {
-        Identity { rules: rules.clone(), subject: None, expires: None }
-    }
+fn named(rules: &Arc<TenantRules>) -> Identity {
+    Identity { rules: rules.clone(), subject: None, expires: None }
 }
 
 impl Identities {
-    /// `fallback` is the endpoint's tenant.
-    pub async fn identify(
+    /// Files and issuers grant nothing until the first [`apply`](Self::apply).
+    pub fn new(config: Arc<Config>, supervisor: Supervisor, warnings: Warnings) -> Identities {
+        let (keyring, remotes, epoch, key_followers) = Default::default();
+        let rules = ArcSwap::from_pointee(Rules { config, keyring, remotes });
+        let file_troubles = warnings.slot(Concern::Credentials);
+        Identities { rules, epoch, key_followers, supervisor, warnings, file_troubles }
+    }
+
+    /// Rises whenever a caller might have become somebody else.
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(Acquire)
+    }
+
+    pub fn keyring(&self) -> Arc<Keyring> {
+        self.rules.load().keyring.clone()
+    }
+
+    pub fn apply(&self, config: Arc<Config>, keyring: Arc<Keyring>) {
+        let (before, mut remotes, mut followers) =
+            (self.rules.load_full(), HashMap::new(), Vec::new());
+        for issuer in config.grants.iter().flat_map(|grants| &grants.issuers) {
+            let KeySource::Web { url, client, refresh } = &issuer.keys else { continue };
+            remotes.entry(url.clone()).or_insert_with(|| {
+                let new = || Arc::new(Remote::new(url, self.warnings.slot(Concern::Credentials)));
+                let remote = before.remotes.get(url).cloned().unwrap_or_else(new);
+                let following = self.follow(remote.clone(), url.clone(), client.clone(), *refresh);
+                followers.push(
+                    self.supervisor.start(format!("the keys of issuer {}", issuer.name), following),
+                );
+                remote
+            });
+        }
+        *self.key_followers.lock() = followers;
+        self.file_troubles.set(keyring.troubles().cloned());
+        self.rules.store(Arc::new(Rules { config, keyring, remotes }));
+        self.epoch.fetch_add(1, Release);
+    }
+
+    fn follow(
         &self,
-        credential: &Credential,
-        certificate: Option<&Certificate>,
-        address: IpAddr,
-        fallback: Option<&Arc<TenantRules>>,
-    ) -> Result<Identity, Status> {
-        if certificate.is_some_and(|certificate| certificate.expires <= SystemTime::now()) {
+        remote: Arc<Remote>,
+        url: Url,
+        client: reqwest::Client,
+        refresh: Duration,
+    ) -> impl Future + use<> {
+        let epoch = self.epoch.clone();
+        async move {
+            let fetch = || web::fetch(client.get(url.clone()), remote::LARGEST_SET);
+            remote.follow(refresh, fetch, || _ = epoch.fetch_add(1, Release)).await;
+        }
+    }
+
+    /// The handshake's verdict may be old, or have been inherited from an earlier session.
+    pub fn check_certificate(
+        &self,
+        certificate: &Certificate,
+        endpoint: &Endpoint,
+    ) -> Result<(), Status> {
+        if certificate.expires <= SystemTime::now() {
             return Err(refusal("its certificate has expired"));
         }
+        let (rules, cas) =
+            (self.rules.load(), endpoint.tls.as_ref().and_then(|tls| tls.client_cas.as_ref()));
+        match cas.and_then(|cas| rules.keyring.client_check(cas)) {
+            Some(check) if check.accepts(&certificate.chain) => Ok(()),
+            _ => Err(refusal("its certificate has been revoked, or its CA withdrawn")),
+        }
+    }
+
+    pub async fn identify(&self, evidence: Evidence<'_>) -> Result<Identity, Status> {
+        let Evidence { certificate, endpoint, .. } = evidence;
+        certificate.map_or(Ok(()), |certificate| self.check_certificate(certificate, endpoint))?;
+        let identity = self.rules.load_full().identify(evidence).await?;
+        let ends =
+            identity.expires.into_iter().chain(certificate.map(|certificate| certificate.expires));
+        Ok(Identity { expires: ends.min(), ..identity })
+    }
+}
+
+impl Rules {
+    async fn identify(&self, evidence: Evidence<'_>) -> Result<Identity, Status> {
+        let Evidence { credential, certificate, address, endpoint } = evidence;
+        let Some(grants) = &self.config.grants else { return Ok(named(&self.config.tenants[0])) };
         if credential.is_given() {
-            let token = credential.bearer_token();
-            return self
-                .by_token(
-                    token.ok_or_else(|| refusal("`authorization` must be one `Bearer` token"))?,
-                )
-                .await;
+            let token = credential
+                .bearer_token()
+                .ok_or_else(|| refusal("`authorization` must be one `Bearer` token"))?;
+            return self.by_token(grants, token).await;
         }
         if let Some(certificate) = certificate {
-            return self.by_subject(None, &certificate.subject, certificate.expires);
+            return by_subject(grants, None, &certificate.subject, certificate.expires);
         }
-        let networks = self.networks.iter().filter(|(network, _)| network.contains(&address));
+        let networks = grants.networks.iter().filter(|(network, _)| network.contains(&address));
         let nearest =
             networks.max_by_key(|(network, _)| network.prefix_len()).map(|(_, rules)| rules);
-        nearest.or(fallback).map(Identity::named).ok_or_else(|| {
+        let fallback = endpoint.tenant.as_ref().and_then(|name| self.config.tenant(name));
+        nearest.or(fallback).map(named).ok_or_else(|| {
             refusal(format_args!(
                 "it sent no token or certificate, and {address} is in no tenant's network"
             ))
         })
     }
 
-    async fn by_token(&self, token: &str) -> Result<Identity, Status> {
-        if let Some(rules) = self.tokens.get(&digest(token.as_bytes())) {
-            return Ok(Identity::named(rules));
+    async fn by_token(&self, grants: &Grants, token: &str) -> Result<Identity, Status> {
+        let digest = digest(token.as_bytes());
+        if let Some(rules) = grants.tokens.get(&digest).or_else(|| self.keyring.tenant_of(&digest))
+        {
+            return Ok(named(rules));
         }
-        let named = jwt::claimed_issuer(token).ok_or_else(|| refusal("its token is not known"))?;
+        let claimed =
+            jwt::claimed_issuer(token).ok_or_else(|| refusal("its token is not known"))?;
         let mut error = refusal("its token is from an issuer that is not known");
         for (index, issuer) in
-            self.issuers.iter().enumerate().filter(|(_, issuer)| issuer.url == named)
+            grants.issuers.iter().enumerate().filter(|(_, issuer)| issuer.url == claimed)
         {
-            let verified =
-                issuer.verify(token).await.map_err(|why| refusal(format_args!("its token {why}")));
+            let verified = self
+                .verify(issuer, token)
+                .await
+                .map_err(|why| refusal(format_args!("its token {why}")));
             match verified
-                .and_then(|(subject, expires)| self.by_subject(Some(index), &subject, expires))
+                .and_then(|(subject, expires)| by_subject(grants, Some(index), &subject, expires))
             {
                 Ok(identity) => return Ok(identity),
                 Err(status) => error = status,
@@ -111,26 +211,44 @@ impl Identities {
         Err(error)
     }
 
-    fn by_subject(
+    async fn verify(
         &self,
-        issuer: Option<usize>,
-        subject: &str,
-        expires: SystemTime,
-    ) -> Result<Identity, Status> {
-        if !(1..=LONGEST_SUBJECT).contains(&subject.len()) {
-            return Err(refusal(format_args!(
-                "its subject is empty, or longer than {LONGEST_SUBJECT} bytes"
-            )));
+        issuer: &IssuerConfig,
+        token: &str,
+    ) -> Result<(String, SystemTime), &'static str> {
+        let remote = match &issuer.keys {
+            KeySource::File(path) => {
+                return self.keyring.keys(path).ok_or(jwt::NO_KEY)?.verify(issuer, token);
+            }
+            KeySource::Web { url, .. } => self.remotes.get(url).ok_or(jwt::NO_KEY)?,
+        };
+        let verify = || remote.keys.load().verify(issuer, token);
+        match verify() {
+            Err(jwt::NO_KEY) => {
+                remote.read_again().await;
+                verify()
+            }
+            verdict => verdict,
         }
-        let matching = self
-            .subjects
-            .iter()
-            .filter(|(of, pattern, _)| *of == issuer && pattern.matches(subject));
-        let first =
-            matching.map(|(.., rules)| rules).min_by_key(|rules| rules.max_subjects.is_some());
-        let rules =
-            first.ok_or_else(|| refusal(format_args!("the subject {subject:?} is no tenant's")))?;
-        let subject = rules.max_subjects.map(|_| subject.into());
-        Ok(Identity { rules: rules.clone(), subject, expires: Some(expires) })
     }
+}
+
+fn by_subject(
+    grants: &Grants,
+    issuer: Option<usize>,
+    subject: &str,
+    expires: SystemTime,
+) -> Result<Identity, Status> {
+    if !(1..=LONGEST_SUBJECT).contains(&subject.len()) {
+        return Err(refusal(format_args!(
+            "its subject is empty, or longer than {LONGEST_SUBJECT} bytes"
+        )));
+    }
+    let matching =
+        grants.subjects.iter().filter(|(of, pattern, _)| *of == issuer && pattern.matches(subject));
+    let first = matching.map(|(.., rules)| rules).min_by_key(|rules| rules.max_subjects.is_some());
+    let rules =
+        first.ok_or_else(|| refusal(format_args!("the subject {subject:?} is no tenant's")))?;
+    let subject = rules.max_subjects.map(|_| subject.into());
+    Ok(Identity { rules: rules.clone(), subject, expires: Some(expires) })
 }

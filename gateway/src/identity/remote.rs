@@ -1,86 +1,89 @@
 //! Follows the keys that an issuer publishes at a URL.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use http::StatusCode;
 use reqwest::Url;
 use tokio::{
     sync::{Notify, watch},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
-use super::{Issuer, KeySet};
-use crate::base::{config::WEB_TIMEOUT, web};
+use super::jwt::KeySet;
+use crate::base::{config::WEB_TIMEOUT, warnings::Slot};
 
 /// Anybody can send a token with an unknown key id.
 const MIN_GAP: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(10);
-const LARGEST_SET: usize = 1 << 20;
+pub const LARGEST_SET: usize = 1 << 20;
 
-#[derive(Debug)]
+/// It outlasts reloads, so that none depends on the URL being reachable.
 pub struct Remote {
-    pub url: Url,
-    client: reqwest::Client,
-    refresh: Duration,
+    /// The URL, without anything secret.
+    shown_as: String,
+    pub keys: ArcSwap<KeySet>,
     wanted: Notify,
     /// When the latest finished reading began, whatever it found.
     read_at: watch::Sender<Option<Instant>>,
+    warning: Slot,
+}
+
+/// An issuer withdraws its keys by saying that there are none. Any other failure may pass.
+fn interpret(status: StatusCode, body: &[u8]) -> Result<KeySet, String> {
+    match status {
+        StatusCode::NOT_FOUND | StatusCode::GONE => Ok(KeySet::default()),
+        _ if !status.is_success() => Err(format!("it answers {status}")),
+        _ if body.trim_ascii().is_empty() => Ok(KeySet::default()),
+        _ => KeySet::parse(body),
+    }
 }
 
 impl Remote {
-    pub fn new(url: Url, client: reqwest::Client, refresh: Duration) -> Remote {
-        Remote { url, client, refresh, wanted: Notify::new(), read_at: watch::Sender::default() }
+    pub fn new(url: &Url, warning: Slot) -> Remote {
+        let shown_as = url.origin().ascii_serialization() + url.path();
+        let (keys, wanted, read_at) = Default::default();
+        Remote { shown_as, keys, wanted, read_at, warning }
     }
 
     /// Returns once the keys are at least as new as this call, or cannot be had.
-    pub(super) async fn read_again(&self) {
+    pub async fn read_again(&self) {
         let (asked, mut read_at) = (Some(Instant::now()), self.read_at.subscribe());
         self.wanted.notify_one();
         let _ = timeout(WEB_TIMEOUT + MIN_GAP, read_at.wait_for(|&began| began >= asked)).await;
     }
 
-    async fn read(&self) -> Result<KeySet, String> {
-        let fetched = web::fetch(self.client.get(self.url.clone()), LARGEST_SET).await;
-        match fetched.map_err(|error| error.to_string())? {
-            (status, body) if status.is_success() => KeySet::parse(&body),
-            (status, _) => Err(format!("it answers {status}")),
-        }
-    }
-}
-
-impl Issuer {
     /// Runs until it is dropped.
-    pub async fn follow_keys(&self, on_change: impl Fn()) {
-        let Some(remote) = &self.remote else { return };
-        let mut complaint = None;
+    pub async fn follow<F>(&self, refresh: Duration, fetch: impl Fn() -> F, on_change: impl Fn())
+    where
+        F: Future<Output = anyhow::Result<(StatusCode, Bytes)>>,
+    {
+        let url = &self.shown_as;
         loop {
-            let began = Instant::now();
-            match remote.read().await {
+            let (began, fetched) =
+                (Instant::now(), fetch().await.map_err(|error| error.to_string()));
+            let trouble = match fetched.and_then(|(status, body)| interpret(status, &body)) {
                 Ok(keys) => {
+                    let trouble = keys
+                        .is_empty()
+                        .then(|| format!("{url}: {}; it grants nothing", KeySet::NO_KEYS));
                     if keys != **self.keys.load() {
                         self.keys.store(Arc::new(keys));
                         on_change();
-                        tracing::info!(issuer = self.name, "the issuer has new keys");
+                        tracing::info!(url, "the issuer's keys have changed");
                     }
-                    complaint = None;
+                    trouble
                 }
-                Err(reason) if complaint.as_ref() == Some(&reason) => {}
                 Err(reason) => {
-                    tracing::warn!(
-                        issuer = self.name,
-                        reason,
-                        "cannot read the issuer's keys; the last ones stay"
-                    );
-                    complaint = Some(reason);
+                    Some(format!("cannot read the keys at {url}: {reason}; the last ones stay"))
                 }
-            }
-            remote.read_at.send_replace(Some(began));
-            let pause =
-                if complaint.is_some() { remote.refresh.min(RETRY) } else { remote.refresh };
+            };
+            let pause = if trouble.is_some() { refresh.min(RETRY) } else { refresh };
+            self.warning.set(trouble);
+            self.read_at.send_replace(Some(began));
             sleep(pause.min(MIN_GAP)).await;
-            let _ = timeout(pause.saturating_sub(MIN_GAP), remote.wanted.notified()).await;
+            let _ = timeout(pause.saturating_sub(MIN_GAP), self.wanted.notified()).await;
         }
     }
 }

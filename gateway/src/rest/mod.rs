@@ -85,8 +85,8 @@ pub async fn answer_scrape(peer: Arc<Connection>, mut request: Request<Incoming>
         }
         _ => return failure(stranger, StatusCode::NOT_FOUND, "Not Found"),
     }
-    let sees_all = stranger.gateway.config.load().identities.is_none()
-        || peer.is_local && !credential.is_given();
+    let sees_all =
+        stranger.gateway.config.load().grants.is_none() || peer.is_local && !credential.is_given();
     let page = match sees_all {
         true => metrics::scrape(&stranger.gateway).await,
         false => match peer.identify(&credential).await {

@@ -8,7 +8,7 @@ use std::{
 
 use tidegate_protos::{
     Status,
-    tls::{Alpn, Stream},
+    tls::{Acceptor, Alpn, Stream},
 };
 use tokio::{io::AsyncReadExt, net::TcpStream};
 
@@ -28,6 +28,7 @@ pub struct Arrival {
     /// The listener's address is loopback.
     pub is_local: bool,
     pub refusal: Option<Status>,
+    pub acceptor: Option<Acceptor>,
 }
 
 impl Arrival {
@@ -59,7 +60,7 @@ impl Arrival {
     }
 
     async fn open(self, mut stream: TcpStream) -> io::Result<(Connection, Stream)> {
-        let Arrival { mut stranger, protocol, mut is_local, refusal } = self;
+        let Arrival { mut stranger, protocol, mut is_local, refusal, acceptor } = self;
         let (endpoint, gateway) = (stranger.endpoint.load_full(), stranger.gateway.clone());
         if endpoint
             .balancers
@@ -74,7 +75,7 @@ impl Arrival {
         let config = gateway.config.load_full();
         let mut seat = (matches!(protocol, Protocol::Grpc | Protocol::Http) && refusal.is_none())
             .then(|| gateway.seats.seat());
-        if let Some(seat) = seat.as_mut().filter(|_| config.identities.is_some()) {
+        if let Some(seat) = seat.as_mut().filter(|_| config.grants.is_some()) {
             seat.give_to(Occupant::Source(stranger.address.ip()), config.limits.connections, None)
                 .map_err(|held| {
                     gateway.metrics.connections_refused.inc();
@@ -84,17 +85,19 @@ impl Arrival {
                 })?;
         }
         let (stream, certificate) = match &endpoint.tls {
-            Some(tls) => {
-                tls.accept(
-                    stream,
-                    if protocol == Protocol::Grpc { Alpn::Http2 } else { Alpn::Http1 },
-                )
-                .await?
+            Some(_) => {
+                acceptor
+                    .ok_or(io::ErrorKind::PermissionDenied)?
+                    .accept(
+                        stream,
+                        if protocol == Protocol::Grpc { Alpn::Http2 } else { Alpn::Http1 },
+                    )
+                    .await?
             }
             None => (Stream::Left(stream), None),
         };
         let certificate = certificate
-            .map(|der| Certificate::parse(&der).ok_or(io::ErrorKind::InvalidData))
+            .map(|chain| Certificate::parse(chain).ok_or(io::ErrorKind::InvalidData))
             .transpose()?;
         let (stranger, seat, known) = (Arc::new(stranger), seat.map(Into::into), None.into());
         Ok((Connection { stranger, certificate, is_local, refusal, seat, known }, stream))

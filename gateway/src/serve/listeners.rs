@@ -7,11 +7,15 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
+use tidegate_protos::tls::Acceptor;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Workers;
-use crate::base::config::{Config, ConfigError, Endpoint, Listen, Origin, Protocol};
+use crate::{
+    base::config::{Config, ConfigError, Endpoint, Listen, Origin, Protocol},
+    identity::Keyring,
+};
 
 /// Thousands of jobs start together. The kernel lowers this to its own limit.
 const BACKLOG: u32 = 65_535;
@@ -28,6 +32,7 @@ pub struct Listeners {
 struct Listener {
     address: SocketAddr,
     endpoint: Arc<ArcSwap<Endpoint>>,
+    acceptor: Arc<ArcSwap<Option<Acceptor>>>,
     _accepting: AbortOnDropHandle<()>,
 }
 
@@ -65,13 +70,18 @@ impl Listeners {
     }
 
     /// Gives the listeners that stay, and their connections, the settings of `config`.
-    pub fn update_endpoints(&self, config: &Config) {
+    pub fn update_endpoints(&self, config: &Config, keyring: &Keyring) {
         for endpoint in config.endpoints.iter().chain([&config.admin]) {
             let staying = endpoint
                 .listeners
                 .iter()
                 .filter_map(|listen| self.open.get(&key(endpoint, listen)));
-            staying.for_each(|listener| listener.endpoint.store(Arc::new(endpoint.clone())));
+            for listener in staying {
+                listener
+                    .acceptor
+                    .store(Arc::new(endpoint.tls.as_ref().and_then(|tls| keyring.acceptor(tls))));
+                listener.endpoint.store(Arc::new(endpoint.clone()));
+            }
         }
     }
 
@@ -106,13 +116,19 @@ impl Listeners {
     fn start(&self, socket: TcpListener, listen: &Listen, endpoint: &Endpoint) -> Listener {
         let (address, protocol) = (socket.local_addr().unwrap_or(listen.address), listen.protocol);
         let endpoint = Arc::new(ArcSwap::from_pointee(endpoint.clone()));
+        let acceptor = Arc::new(ArcSwap::from_pointee(None));
+        let accepts = acceptor.clone();
         let (workers, serves) = (self.workers.clone(), endpoint.clone());
         let accepting = tokio::spawn(async move {
             loop {
                 match socket.accept().await {
-                    Ok((stream, from)) => {
-                        workers.adopt(stream, from, (protocol, address.ip().is_loopback()), &serves)
-                    }
+                    Ok((stream, from)) => workers.adopt(
+                        stream,
+                        from,
+                        (protocol, address.ip().is_loopback()),
+                        &serves,
+                        (**accepts.load()).clone(),
+                    ),
                     Err(error) => {
                         tracing::warn!(%address, %error, "cannot accept a connection");
                         tokio::time::sleep(Duration::from_millis(100)).await;
@@ -120,7 +136,7 @@ impl Listeners {
                 }
             }
         });
-        Listener { address, endpoint, _accepting: AbortOnDropHandle::new(accepting) }
+        Listener { address, endpoint, acceptor, _accepting: AbortOnDropHandle::new(accepting) }
     }
 }
 

@@ -5,24 +5,23 @@ mod listeners;
 mod watchers;
 mod workers;
 
-use std::{
-    sync::{Arc, atomic::Ordering::Release},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use futures_util::future::join_all;
 use listeners::Listeners;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::task::AbortOnDropHandle;
 use workers::Workers;
 
 use crate::{
     admin::{self, Admin},
-    base::config::{Config, ConfigError, Source, Watched},
+    base::{
+        config::{Config, ConfigError, Source, Watched},
+        warnings::{Concern, Slot},
+    },
     cli::ServeOptions,
     dispatch::Tracer,
     gateway::Gateway,
+    identity::Keyring,
 };
 
 /// A changed file is read once it has looked the same twice, so never in mid-write.
@@ -52,7 +51,10 @@ async fn serve(source: &Source, workers: usize) -> anyhow::Result<()> {
     let gateway = Gateway::new(config.clone(), workers, Admin::open(&config)?);
     admin::restore(&gateway).await;
     let workers = Workers::start(&gateway)?;
-    let mut applied = Applied { listeners: Listeners::new(workers.clone()), _issuers: None };
+    let mut applied = Applied {
+        listeners: Listeners::new(workers.clone()),
+        refusal: gateway.warnings.slot(Concern::Reload),
+    };
     let dispatcher = gateway.dispatcher.clone();
     tokio::spawn(async move { dispatcher.run_clock().await });
     if let Some(replicas) = &gateway.replicas {
@@ -66,7 +68,7 @@ async fn serve(source: &Source, workers: usize) -> anyhow::Result<()> {
             }
         });
     }
-    apply(&gateway, &mut applied, config).await?;
+    apply(&gateway, &mut applied, config, &watched).await?;
     tokio::spawn(admin::keep_house(gateway.clone()));
     let exporter = gateway.clone();
     tokio::spawn(async move { exporter.telemetry.export(&exporter).await });
@@ -97,7 +99,7 @@ async fn serve(source: &Source, workers: usize) -> anyhow::Result<()> {
 /// What runs for the current configuration.
 struct Applied {
     listeners: Listeners,
-    _issuers: Option<AbortOnDropHandle<()>>,
+    refusal: Slot,
 }
 
 /// Everything that can fail comes before the first change.
@@ -105,6 +107,7 @@ async fn apply(
     gateway: &Arc<Gateway>,
     applied: &mut Applied,
     config: Arc<Config>,
+    watched: &Watched,
 ) -> Result<(), ConfigError> {
     let bound = applied.listeners.bind(&config)?;
     let trace = config.trace_file.as_ref().map(|(path, origin)| {
@@ -116,10 +119,8 @@ async fn apply(
     gateway.dispatcher.with(|scheduler, now| scheduler.set_settings(now, config.scheduling));
     gateway.roster.apply(&config);
     gateway.config.store(config.clone());
-    applied._issuers = Some(AbortOnDropHandle::new(tokio::spawn(follow_issuers(gateway.clone()))));
     // New servers may take seconds to answer, and a withdrawn credential must not wait for them.
-    applied.listeners.update_endpoints(&config);
-    gateway.identity_epoch.fetch_add(1, Release);
+    read_credentials(gateway, applied, watched).await;
     gateway.fleet.apply(gateway).await;
     for model in
         config.models.keys().filter(|&model| !gateway.catalog.load().models.contains_key(model))
@@ -130,21 +131,26 @@ async fn apply(
         );
     }
     applied.listeners.switch(&config, bound);
+    applied.listeners.update_endpoints(&config, &gateway.identities.keyring());
     Ok(())
 }
 
 async fn reload(gateway: &Arc<Gateway>, applied: &mut Applied, source: &Source, watched: &Watched) {
+    let before = gateway.identities.keyring();
     let loaded = Config::load(source, Some(&gateway.config.load()), watched);
-    let result = async { apply(gateway, applied, Arc::new(loaded?)).await }.await;
+    let result = async { apply(gateway, applied, Arc::new(loaded?), watched).await }.await;
     match &result {
         Ok(()) => tracing::info!("the configuration is reloaded"),
-        Err(error) => tracing::error!("the configuration is unchanged: {error}"),
+        Err(error) => {
+            tracing::error!("the configuration is unchanged: {error}");
+            read_credentials(gateway, applied, watched).await;
+        }
     }
-    gateway
-        .metrics
-        .reloads
-        .with_label_values(&[if result.is_ok() { "ok" } else { "failed" }])
-        .inc();
+    applied.refusal.set_unlogged(
+        result.as_ref().err().map(|error| format!("the configuration is unchanged: {error}")),
+    );
+    let is_whole = result.is_ok() && !gateway.identities.keyring().has_new_troubles(&before);
+    gateway.metrics.reloads.with_label_values(&[if is_whole { "ok" } else { "failed" }]).inc();
 }
 
 async fn changed(watched: &Watched) {
@@ -159,12 +165,15 @@ async fn changed(watched: &Watched) {
     }
 }
 
-/// Runs until it is dropped.
-async fn follow_issuers(gateway: Arc<Gateway>) {
-    let config = gateway.config.load_full();
-    let issuers = config.identities.iter().flat_map(|identities| &identities.issuers);
-    let on_change = || _ = gateway.identity_epoch.fetch_add(1, Release);
-    join_all(issuers.map(|issuer| issuer.follow_keys(on_change))).await;
+async fn read_credentials(gateway: &Gateway, applied: &Applied, watched: &Watched) {
+    let (config, before) = (gateway.config.load_full(), gateway.identities.keyring());
+    let mut keyring = Keyring::read(&config, &before, watched);
+    if keyring.has_new_troubles(&before) {
+        tokio::time::sleep(FILE_POLL).await;
+        keyring = Keyring::read(&config, &before, watched);
+    }
+    applied.listeners.update_endpoints(&config, &keyring);
+    gateway.identities.apply(config, Arc::new(keyring));
 }
 
 fn raise_file_limit(connections: usize) {

@@ -81,6 +81,7 @@ impl Workers {
         address: SocketAddr,
         (protocol, is_local): (Protocol, bool),
         endpoint: &Arc<ArcSwap<Endpoint>>,
+        acceptor: Option<tidegate_protos::tls::Acceptor>,
     ) {
         let gateway = self.gateway.clone();
         tune_socket(&stream);
@@ -88,7 +89,7 @@ impl Workers {
         let refusal = is_limited.then(|| self.refusal()).flatten();
         let (account, tenant) = (gateway.budget.open_account(), gateway.roster.stranger.clone());
         let stranger = Client { gateway, endpoint: endpoint.clone(), address, account, tenant };
-        let arrival = Arrival { stranger, protocol, is_local, refusal };
+        let arrival = Arrival { stranger, protocol, is_local, refusal, acceptor };
         let watchers = if protocol == Protocol::Admin { &self.admins } else { &self.scrapers };
         match (is_limited, &arrival.refusal) {
             (false, _) => watchers.admit(address.ip(), arrival.serve(stream)),

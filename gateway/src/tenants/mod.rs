@@ -90,7 +90,7 @@ impl Roster {
     }
 
     pub fn apply(&self, config: &Config) {
-        let (state, has_others) = (&mut *self.state.lock(), config.identities.is_some());
+        let (state, has_others) = (&mut *self.state.lock(), config.grants.is_some());
         let by_name: BTreeMap<_, _> =
             config.tenants.iter().map(|rules| (&rules.name, rules)).collect();
         state.tenants.retain(|_, tenant| {

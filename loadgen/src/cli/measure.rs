@@ -313,7 +313,7 @@ impl Coordinate {
         let (plan, sweep, mut results) = self.measure.begin(true, None)?;
         let files = self.certificate.as_ref().zip(self.key.as_ref());
         let tls = files
-            .map(|(certificate, key)| Acceptor::new(Credentials::read(certificate, key)?, None))
+            .map(|(certificate, key)| Acceptor::new(Credentials::read(certificate, key)?))
             .transpose()?;
         ensure!(
             tls.is_some() || self.listen.ip().is_loopback(),

@@ -64,7 +64,7 @@ impl Resolver<'_> {
                     .as_ref()
                     .map(|name| self.endpoint_tenant(name, tenants))
                     .transpose()?,
-                tls: table.tls.as_ref().map(|tls| self.acceptor(tls)).transpose()?,
+                tls: table.tls.as_ref().map(|tls| self.server_tls(tls)).transpose()?,
                 balancers: table
                     .proxy_protocol
                     .iter()
@@ -89,7 +89,7 @@ impl Resolver<'_> {
             listeners: vec![listen],
             affinity: Affinity::ANY,
             tenant: None,
-            tls: table.tls.as_ref().map(|tls| self.acceptor(tls)).transpose()?,
+            tls: table.tls.as_ref().map(|tls| self.server_tls(tls)).transpose()?,
             balancers: Vec::new(),
         })
     }

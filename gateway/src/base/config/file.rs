@@ -65,7 +65,7 @@ pub struct Admin {
 pub struct ServerTls {
     pub certificate: Spanned<PathBuf>,
     pub key: PathBuf,
-    pub client_cas: Option<Spanned<PathBuf>>,
+    pub client_cas: Option<PathBuf>,
     #[serde(default)]
     pub require_client_certificate: bool,
 }
@@ -95,7 +95,7 @@ pub struct Issuer {
 pub struct Tenant {
     /// Checked by hand, since serde's errors would quote a token.
     pub tokens: Option<Spanned<toml::Value>>,
-    pub token_files: Vec<Spanned<PathBuf>>,
+    pub token_files: Vec<PathBuf>,
     pub jwt: Option<Jwt>,
     pub certificates: Names,
     pub networks: Names,

@@ -21,13 +21,11 @@ pub use error::{ConfigError, Origin};
 pub use file::{Control, Service};
 use ipnet::IpNet;
 pub use services::{Discovery, ReplicasConfig, TelemetryConfig};
-pub use tenants::{Amount, TenantRules};
-use tidegate_protos::tls::{Acceptor, Connector};
+pub use tenants::{Amount, Grants, IssuerConfig, KeySource, TenantRules};
+use tidegate_protos::tls::Connector;
 use tidegate_scheduler::{Affinity, Settings};
-pub use tls::WEB_TIMEOUT;
+pub use tls::{ClientCas, ServerTls, WEB_TIMEOUT};
 pub use watched::Watched;
-
-use crate::identity::Identities;
 
 /// Where the settings come from. Flags win over the file.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -64,7 +62,7 @@ pub struct Config {
     /// Never empty: without any in the file, there is the anonymous one.
     pub tenants: Vec<Arc<TenantRules>>,
     /// `None` if everyone is anonymous.
-    pub identities: Option<Identities>,
+    pub grants: Option<Grants>,
     pub pools: Vec<Arc<Pool>>,
     /// In the order in which they were written.
     pub backends: Vec<BackendConfig>,
@@ -93,7 +91,7 @@ pub struct Endpoint {
     pub affinity: Affinity,
     /// Who a caller without credentials is.
     pub tenant: Option<String>,
-    pub tls: Option<Acceptor>,
+    pub tls: Option<ServerTls>,
     /// The peers that send a PROXY header.
     pub balancers: Vec<IpNet>,
 }
@@ -165,6 +163,11 @@ impl Config {
         resolve::resolve(&text.transpose()?.unwrap_or_default(), source, previous, watched)
     }
 
+    /// With the admin port.
+    pub fn all_endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        self.endpoints.iter().chain([&self.admin])
+    }
+
     pub fn tenant(&self, name: &str) -> Option<&Arc<TenantRules>> {
         self.tenants.iter().find(|rules| rules.name == name)
     }
@@ -199,7 +202,6 @@ pub fn fuzz(data: &[u8]) {
             || file.replicas.is_some()
             || file.telemetry.otlp.is_some()
             || file.pools.0.iter().any(|(_, pool)| pool.tls.is_some())
-            || file.tenants.0.iter().any(|(_, tenant)| !tenant.token_files.is_empty())
     };
     if !text.parse().is_ok_and(reaches_out) {
         let _ = resolve::resolve(&text, &Source::default(), None, &Watched::default());

@@ -59,9 +59,9 @@ pub fn resolve(
                 .fold(0, |bits, pool| bits | u64::from(pool.is_exempt) << pool.index),
         ),
     };
-    let (tenants, identities) = resolver.tenants(file.tenants, file.issuers, file.control)?;
+    let (tenants, grants) = resolver.tenants(file.tenants, file.issuers, file.control)?;
     let endpoints =
-        resolver.endpoints(file.endpoints, identities.as_ref().map_or(&[], |_| &tenants))?;
+        resolver.endpoints(file.endpoints, grants.as_ref().map_or(&[], |_| &tenants))?;
     let default_state = match &source.config {
         Some(path) => path.with_extension("state.json"),
         None => "tidegate.state.json".into(),
@@ -76,7 +76,7 @@ pub fn resolve(
             .map_or((default_state, false), |path| (text.beside(&path), true)),
         endpoints,
         tenants,
-        identities,
+        grants,
         scheduling,
         health: HealthChecks {
             interval: resolver.positive(file.health.interval, Duration::from_millis(500))?,

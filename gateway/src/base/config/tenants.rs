@@ -1,20 +1,47 @@
 //! `[tenants]` and `[issuers]`. No error here may quote a token.
 
-use std::{net::IpAddr, num::NonZeroU32, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap, net::IpAddr, num::NonZeroU32, path::PathBuf, sync::Arc, time::Duration,
+};
 
 use ipnet::IpNet;
+use reqwest::Url;
 use tidegate_scheduler::{Pools, TenantSpec};
 use toml::Spanned;
 use wildmatch::WildMatch;
 
 use super::{
-    Control, Origin, file, is_loopback, parse_url,
+    Control, file, is_loopback, parse_url,
     resolve::{Resolver, Result, check_name},
 };
-use crate::{
-    base::secrets::parse_token,
-    identity::{Identities, Issuer, KeySet, Remote},
-};
+use crate::base::secrets::{Digest, parse_token};
+
+/// Who belongs to which tenant. The files that it names are read apart from the configuration, so
+/// that neither can hold up a change to the other.
+#[derive(Debug, Default)]
+pub struct Grants {
+    pub tokens: HashMap<Digest, Arc<TenantRules>>,
+    pub token_files: Vec<(PathBuf, Arc<TenantRules>)>,
+    pub issuers: Vec<IssuerConfig>,
+    /// Patterns on the subjects of one issuer, or of certificates.
+    pub subjects: Vec<(Option<usize>, WildMatch, Arc<TenantRules>)>,
+    pub networks: Vec<(IpNet, Arc<TenantRules>)>,
+}
+
+#[derive(Debug)]
+pub struct IssuerConfig {
+    pub name: String,
+    /// What `iss` must be.
+    pub url: String,
+    pub audience: String,
+    pub keys: KeySource,
+}
+
+#[derive(Debug)]
+pub enum KeySource {
+    File(PathBuf),
+    Web { url: Url, client: reqwest::Client, refresh: Duration },
+}
 
 const ANONYMOUS: &str = "anonymous";
 
@@ -79,7 +106,7 @@ impl Resolver<'_> {
         tables: file::Tables<file::Tenant>,
         issuers: file::Tables<file::Issuer>,
         control: Option<Spanned<Control>>,
-    ) -> Result<(Vec<Arc<TenantRules>>, Option<Identities>)> {
+    ) -> Result<(Vec<Arc<TenantRules>>, Option<Grants>)> {
         if tables.0.is_empty() {
             if let Some((name, _)) = issuers.0.first() {
                 let error = self
@@ -105,29 +132,29 @@ impl Resolver<'_> {
                 .error("with tenants, control is a privilege of some");
             return Err(error.fix("move it to their tables, as control = { models = true }"));
         }
-        let mut identities = Identities::default();
+        let mut grants = Grants::default();
         for (name, table) in &issuers.0 {
-            identities.issuers.push(Arc::new(self.issuer(name.get_ref(), table)?));
+            grants.issuers.push(self.issuer(name.get_ref(), table)?);
         }
         let mut tenants = Vec::new();
         for (name, table) in &tables.0 {
             let rules = Arc::new(self.rules(name, table)?);
-            self.add_tokens(&mut identities, &rules, table)?;
-            self.add_subjects(&mut identities, &rules, table)?;
+            self.add_tokens(&mut grants, &rules, table)?;
+            self.add_subjects(&mut grants, &rules, table)?;
             for text in &table.networks {
                 let network = self.network(text)?;
                 if let Some((_, other)) =
-                    identities.networks.iter().find(|(known, _)| *known == network)
+                    grants.networks.iter().find(|(known, _)| *known == network)
                 {
                     let problem =
                         format!("{network} is already a network of tenant `{}`", other.name);
                     return Err(self.text.origin(text.span()).error(problem));
                 }
-                identities.networks.push((network, rules.clone()));
+                grants.networks.push((network, rules.clone()));
             }
             tenants.push(rules);
         }
-        Ok((tenants, Some(identities)))
+        Ok((tenants, Some(grants)))
     }
 
     fn rules(&self, name: &Spanned<String>, table: &file::Tenant) -> Result<TenantRules> {
@@ -192,51 +219,25 @@ impl Resolver<'_> {
 
     fn add_tokens(
         &self,
-        identities: &mut Identities,
+        grants: &mut Grants,
         rules: &Arc<TenantRules>,
         table: &file::Tenant,
     ) -> Result<()> {
-        let mut add = |token: &str, origin: &Origin| {
-            let digest = parse_token(token.trim()).map_err(|problem| origin.error(problem))?;
-            match identities
-                .tokens
-                .insert(digest, rules.clone())
-                .filter(|other| other.name != rules.name)
+        let files = table.token_files.iter().map(|file| (self.text.beside(file), rules.clone()));
+        grants.token_files.extend(files);
+        let Some(tokens) = &table.tokens else { return Ok(()) };
+        let origin = self.text.origin(tokens.span());
+        let mistyped =
+            || origin.error("`tokens` must be a list of texts").fix("write tokens = [\"…\"]");
+        for token in tokens.get_ref().as_array().ok_or_else(mistyped)? {
+            let token = token.as_str().ok_or_else(mistyped)?.trim();
+            let digest = parse_token(token).map_err(|problem| origin.error(problem))?;
+            if let Some(other) =
+                grants.tokens.insert(digest, rules.clone()).filter(|other| other.name != rules.name)
             {
-                Some(other) => {
-                    Err(origin.error(format_args!("tenant `{}` has the same token", other.name)))
-                }
-                None => Ok(()),
-            }
-        };
-        if let Some(tokens) = &table.tokens {
-            let origin = self.text.origin(tokens.span());
-            let mistyped =
-                || origin.error("`tokens` must be a list of texts").fix("write tokens = [\"…\"]");
-            for token in tokens.get_ref().as_array().ok_or_else(mistyped)? {
-                add(token.as_str().ok_or_else(mistyped)?, &origin)?;
-            }
-        }
-        for file in &table.token_files {
-            let path = self.watch(file.get_ref());
-            let unreadable = |error| {
-                self.text
-                    .origin(file.span())
-                    .error(format_args!("cannot read {}: {error}", path.display()))
-            };
-            let text = tidegate_protos::text::read(&path).map_err(unreadable)?;
-            if text.trim().is_empty() {
-                // More likely a failed export than a wish to withdraw every token.
-                let error = self
-                    .text
-                    .origin(file.span())
-                    .error(format_args!("{} is empty", path.display()));
-                return Err(error.fix("to have no tokens in it, give it a comment line"));
-            }
-            for (line, number) in text.lines().zip(1..) {
-                if !line.trim().is_empty() && !line.trim().starts_with('#') {
-                    add(line, &Origin(format!("{}:{number}", path.display())))?;
-                }
+                return Err(
+                    origin.error(format_args!("tenant `{}` has the same token", other.name))
+                );
             }
         }
         Ok(())
@@ -244,7 +245,7 @@ impl Resolver<'_> {
 
     fn add_subjects(
         &self,
-        identities: &mut Identities,
+        grants: &mut Grants,
         rules: &Arc<TenantRules>,
         table: &file::Tenant,
     ) -> Result<()> {
@@ -261,10 +262,9 @@ impl Resolver<'_> {
         let certificates = table.certificates.iter().map(|text| {
             WildMatch::new(&text.get_ref().trim().replace(r"\/", r"\x2F").replace(r"\+", r"\x2B"))
         });
-        identities.subjects.extend(certificates.map(|pattern| (None, pattern, rules.clone())));
+        grants.subjects.extend(certificates.map(|pattern| (None, pattern, rules.clone())));
         let Some(file::Jwt { issuer: name, subjects }) = &table.jwt else { return Ok(()) };
-        let Some(issuer) =
-            identities.issuers.iter().position(|issuer| issuer.name == *name.get_ref())
+        let Some(issuer) = grants.issuers.iter().position(|issuer| issuer.name == *name.get_ref())
         else {
             let error = self
                 .text
@@ -272,26 +272,25 @@ impl Resolver<'_> {
                 .error(format_args!("there is no [issuers] table `{name}`"));
             return Err(error.suggest(
                 name.get_ref(),
-                identities.issuers.iter().map(|issuer| issuer.name.as_str()),
+                grants.issuers.iter().map(|issuer| issuer.name.as_str()),
             ));
         };
         let subjects = subjects.as_ref().map_or_else(|| vec![WildMatch::new("*")], patterns);
-        identities
+        grants
             .subjects
             .extend(subjects.into_iter().map(|pattern| (Some(issuer), pattern, rules.clone())));
         Ok(())
     }
 
-    fn issuer(&self, name: &str, table: &file::Issuer) -> Result<Issuer> {
+    fn issuer(&self, name: &str, table: &file::Issuer) -> Result<IssuerConfig> {
+        let (url, audience) = (table.issuer.clone(), table.audience.clone());
+        Ok(IssuerConfig { name: name.into(), url, audience, keys: self.key_source(table)? })
+    }
+
+    fn key_source(&self, table: &file::Issuer) -> Result<KeySource> {
         let (origin, jwks) = (self.text.origin(table.jwks.span()), table.jwks.get_ref());
-        let issuer = |keys, remote| Issuer::new(name, &table.issuer, &table.audience, keys, remote);
         if !jwks.contains("://") {
-            let path = self.watch(jwks.as_ref());
-            let text = tidegate_protos::text::read(&path).map_err(|error| error.to_string());
-            let keys = text.and_then(|text| KeySet::parse(text.as_bytes()));
-            let keys = keys
-                .map_err(|problem| origin.error(format_args!("{}: {problem}", path.display())))?;
-            return Ok(issuer(Arc::new(keys), None));
+            return Ok(KeySource::File(self.text.beside(jwks.as_ref())));
         }
         let url = parse_url(jwks, &origin)?;
         if url.scheme() != "https" && !url.host_str().is_some_and(is_loopback) {
@@ -301,18 +300,7 @@ impl Resolver<'_> {
         }
         let client = self.web_client(&url, table.ca.clone(), &origin)?;
         let refresh = self.positive(table.refresh.clone(), Duration::from_secs(300))?;
-        // A reload must not depend on the URL being reachable.
-        let mut before = self
-            .previous
-            .iter()
-            .flat_map(|config| &config.identities)
-            .flat_map(|known| &known.issuers);
-        let keys =
-            before.find(|issuer| issuer.remote.as_ref().is_some_and(|remote| remote.url == url));
-        Ok(issuer(
-            keys.map(|issuer| issuer.keys.load_full()).unwrap_or_default(),
-            Some(Remote::new(url, client, refresh)),
-        ))
+        Ok(KeySource::Web { url, client, refresh })
     }
 
     pub fn network(&self, text: &Spanned<String>) -> Result<IpNet> {

@@ -17,8 +17,21 @@ use crate::base::web;
 
 pub const WEB_TIMEOUT: Duration = Duration::from_secs(5);
 
+#[derive(Clone, Debug)]
+pub struct ServerTls {
+    /// It asks for no client certificate.
+    pub acceptor: Acceptor,
+    pub client_cas: Option<ClientCas>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ClientCas {
+    pub path: PathBuf,
+    pub is_required: bool,
+}
+
 impl Resolver<'_> {
-    pub fn watch(&self, path: &Path) -> PathBuf {
+    fn watch(&self, path: &Path) -> PathBuf {
         self.watched.add(self.text.beside(path))
     }
 
@@ -31,16 +44,21 @@ impl Resolver<'_> {
         Ok(authorities)
     }
 
-    pub fn acceptor(&self, table: &file::ServerTls) -> Result<Acceptor> {
+    pub fn server_tls(&self, table: &file::ServerTls) -> Result<ServerTls> {
         let origin = self.text.origin(table.certificate.span());
         if table.require_client_certificate && table.client_cas.is_none() {
             return Err(origin.error("`require_client_certificate` needs `client_cas`"));
         }
         let own =
             Credentials::read(&self.watch(table.certificate.get_ref()), &self.watch(&table.key));
-        let clients = table.client_cas.as_ref().map(|path| self.authorities(path)).transpose()?;
-        let clients = clients.map(|authorities| (authorities, table.require_client_certificate));
-        own.and_then(|own| Acceptor::new(own, clients)).map_err(|error| origin.error(error))
+        let is_required = table.require_client_certificate;
+        Ok(ServerTls {
+            acceptor: own.and_then(Acceptor::new).map_err(|error| origin.error(error))?,
+            client_cas: table
+                .client_cas
+                .as_ref()
+                .map(|path| ClientCas { path: self.text.beside(path), is_required }),
+        })
     }
 
     /// For calls to `url`, whose certificate is checked against `ca` or else the system's CAs.

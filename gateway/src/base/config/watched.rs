@@ -1,16 +1,18 @@
 //! The files that a configuration was read from, and whether any has changed since.
 
 use std::{
-    cell::RefCell,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
+
+use parking_lot::Mutex;
 
 /// Larger files are told apart by their metadata alone.
 const LARGEST_COMPARED: u64 = 1 << 20;
 
-#[derive(Debug, Default)]
-pub struct Watched(RefCell<Vec<(PathBuf, Look)>>);
+#[derive(Clone, Debug, Default)]
+pub struct Watched(Arc<Mutex<Vec<(PathBuf, Look)>>>);
 
 /// Contents are compared, since editors and Kubernetes replace files in many ways.
 #[derive(Clone, Debug, PartialEq)]
@@ -45,13 +47,13 @@ fn look_at(path: &Path) -> Look {
 impl Watched {
     /// Call it before reading the file, so that no change is missed.
     pub fn add(&self, path: PathBuf) -> PathBuf {
-        self.0.borrow_mut().push((path.clone(), look_at(&path)));
+        self.0.lock().push((path.clone(), look_at(&path)));
         path
     }
 
     /// How the files look now, if that is not how they were read.
     pub fn changes(&self) -> Option<Vec<Look>> {
-        let files = self.0.borrow();
+        let files = self.0.lock();
         let looks: Vec<_> = files.iter().map(|(path, _)| look_at(path)).collect();
         looks.iter().ne(files.iter().map(|(_, look)| look)).then_some(looks)
     }
