@@ -11,10 +11,11 @@ use crate::{
     catalog::{Catalog, Fleet},
     control::statistics::Totals,
     discovery::Discoveries,
-    dispatch::{Dispatcher, Tracer},
+    dispatch::Tracer,
     identity::Identities,
     metrics::Cache,
     replicas::Replicas,
+    services::dispatch::Dispatcher,
     telemetry::Telemetry,
     tenants::{Ledger, Roster, Seats},
 };

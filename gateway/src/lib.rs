@@ -19,6 +19,7 @@ mod metrics;
 mod replicas;
 mod rest;
 mod serve;
+mod services;
 mod telemetry;
 mod tenants;
 mod upstream;

@@ -1,13 +1,14 @@
 //! OpenTelemetry traces. A request's spans are made when it has ended, from its report, so one that
 //! is not traced costs nothing.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use http::{HeaderMap, HeaderValue, header};
 use parking_lot::Mutex;
 use rand::random;
 use serde_json::{Value, json};
 use tidegate_protos::text::printable;
+use tokio::time::Instant;
 
 use crate::{
     base::{

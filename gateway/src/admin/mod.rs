@@ -26,6 +26,7 @@ use crate::{
     },
     catalog::Remembered,
     gateway::Gateway,
+    services::dispatch::Change,
     tenants::UsageRow,
 };
 
@@ -95,9 +96,7 @@ fn enact(gateway: &Gateway, state: &State) {
         let is_drained = state.drained.contains(&backend.name);
         if is_drained != before.contains(&backend.name) {
             let health = if is_drained { Health::Draining } else { Health::Up };
-            gateway
-                .dispatcher
-                .with(|scheduler, now| scheduler.handle_health(now, backend.id, health));
+            gateway.dispatcher.apply(Change::Health(backend.id, health));
         }
     }
     let [told, _] = &mut *gateway.admin.pools.lock();

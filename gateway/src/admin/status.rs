@@ -87,9 +87,7 @@ pub fn status(gateway: &Gateway) -> Status {
     let (catalog, others, mut lanes) =
         (gateway.catalog.load(), other_replicas(gateway), HashMap::<_, Vec<_>>::new());
     for model in catalog.models.values().flat_map(|model| &model.ready) {
-        for lane in
-            gateway.dispatcher.with(|scheduler, _| scheduler.lanes(model.id).collect::<Vec<_>>())
-        {
+        for lane in gateway.dispatcher.lanes(model.id) {
             let (name, version) = (model.name.clone(), model.version.to_string());
             lanes.entry(lane.server).or_default().push(Lane {
                 name,
@@ -144,11 +142,11 @@ pub fn status(gateway: &Gateway) -> Status {
         name: model.name.clone(),
         version: model.version.to_string(),
         servers: model.holders.iter().filter(|holder| holder.backend.is_up()).count(),
-        waiting: gateway.dispatcher.with(|scheduler, _| scheduler.waiting(model.id)),
+        waiting: gateway.dispatcher.waiting(model.id),
     });
     Status {
         version: env!("CARGO_PKG_VERSION").into(),
-        gpus: gateway.dispatcher.with(|scheduler, _| scheduler.gpus()),
+        gpus: gateway.dispatcher.gpus(),
         warnings: warnings(gateway),
         replicas: gateway.replicas.as_ref().map_or(1, Replicas::count),
         pools,
@@ -164,16 +162,12 @@ fn other_replicas(gateway: &Gateway) -> Arc<Vec<Report>> {
 
 /// From all replicas: GPUs in use, requests in flight, and whether it has those or open sequences.
 pub fn load(gateway: &Gateway, backend: &crate::upstream::Backend) -> (f64, u32, bool) {
-    let own = gateway.dispatcher.with(|scheduler, now| {
-        (
-            scheduler.gpus_in_use(now, backend.id),
-            scheduler.in_flight(backend.id),
-            scheduler.is_busy(backend.id),
-        )
-    });
+    let own = gateway.dispatcher.server(backend.id);
     let others = other_replicas(gateway);
     let loads = others.iter().filter_map(|report| report.servers.get(&backend.name));
-    loads.fold(own, |sum, load| (sum.0 + load.0, sum.1.saturating_add(load.1), sum.2 || load.2))
+    loads.fold((own.gpus_in_use, own.in_flight, own.has_work), |sum, load| {
+        (sum.0 + load.0, sum.1.saturating_add(load.1), sum.2 || load.2)
+    })
 }
 
 /// Replicas that each ask for an empty pool's first server mean the same one.
@@ -191,7 +185,7 @@ fn part_of_demand(
 
 /// This replica's own use and demand.
 pub fn pools(gateway: &Gateway) -> Vec<Pool> {
-    let all = gateway.dispatcher.with(|scheduler, now| scheduler.pools(now));
+    let all = gateway.dispatcher.pools();
     // So that the replicas' demands add up to one server.
     let first_server = 1.0 / gateway.replicas.as_ref().map_or(1, Replicas::count) as f64;
     let describe = |pool: &Arc<crate::base::config::Pool>| {
@@ -251,10 +245,7 @@ pub fn shared_tenants(gateway: &Gateway) -> Vec<Tenant> {
 }
 
 pub fn guarantee_warning(gateway: &Gateway) -> Option<String> {
-    let (guaranteed, gpus) = (
-        gateway.roster.guaranteed_gpus(),
-        gateway.dispatcher.with(|scheduler, _| scheduler.gpus()),
-    );
+    let (guaranteed, gpus) = (gateway.roster.guaranteed_gpus(), gateway.dispatcher.gpus());
     (guaranteed > f64::from(gpus) + 1e-9)
         .then(|| format!("guarantees add up to {guaranteed:.2} GPUs and {gpus} are up, so they shrink in proportion"))
 }
@@ -281,8 +272,7 @@ pub fn tenants(gateway: &Gateway) -> Vec<Tenant> {
         }
     };
     let live = gateway.roster.tenants().into_iter().map(|tenant| {
-        let status =
-            gateway.dispatcher.with(|scheduler, now| scheduler.tenant_status(now, tenant.id));
+        let status = gateway.dispatcher.tenant(tenant.id);
         describe(
             &tenant.name,
             &tenant.rules.load(),

@@ -13,6 +13,7 @@ use super::{
 use crate::{
     base::config::{BackendConfig, HostPort, Pool},
     gateway::Gateway,
+    services::dispatch::Change,
     upstream::{Backend, Dialled, Nobody},
 };
 
@@ -43,7 +44,7 @@ struct Member {
 }
 
 fn new_backend(gateway: &Gateway, config: BackendConfig) -> Arc<Backend> {
-    let id = gateway.dispatcher.with(|scheduler, _| scheduler.add_server(server_spec(&config, 1)));
+    let id = gateway.dispatcher.add_server(server_spec(&config, 1));
     Backend::new(id, config, |config| match config.load().grpc.port() {
         0 => Box::new(Nobody),
         _ => Box::new(Dialled::new(config.clone(), gateway.workers)),
@@ -178,7 +179,7 @@ impl Fleet {
             {
                 state.departed.push(backend.name.clone());
             }
-            gateway.dispatcher.remove_server(backend.id);
+            gateway.dispatcher.apply(Change::RemoveServer(backend.id));
             tracing::info!(backend = backend.name, "the backend has left");
             state.rebuild(gateway);
         } else if std::mem::replace(&mut member.given_up, given_up) != given_up {
@@ -263,6 +264,7 @@ impl State {
             .filter(|member| member.leaving)
             .map(|member| member.backend.clone());
         self.lanes.rebuild(gateway, &servers, leaving.collect());
-        gone.iter().for_each(|standby| gateway.dispatcher.remove_server(standby.backend.id));
+        gone.iter()
+            .for_each(|standby| gateway.dispatcher.apply(Change::RemoveServer(standby.backend.id)));
     }
 }

@@ -11,6 +11,7 @@ use tokio::{
 use crate::{
     control::statistics,
     gateway::Gateway,
+    services::dispatch::Change,
     upstream::{Backend, Inventory, Probed},
 };
 
@@ -41,9 +42,7 @@ async fn follow_health(gateway: &Gateway, backend: &Backend) {
                 round_trips.truncate(ROUND_TRIPS - 1);
                 round_trips.push_front(round_trip);
                 let least = round_trips.iter().copied().min().unwrap_or(round_trip);
-                gateway
-                    .dispatcher
-                    .with(|scheduler, now| scheduler.handle_round_trip(now, backend.id, least));
+                gateway.dispatcher.apply(Change::RoundTrip(backend.id, least));
                 record_health(gateway, backend, Health::Up, "").await;
             }
             Probed::Draining(reason) => {
@@ -61,20 +60,21 @@ async fn follow_health(gateway: &Gateway, backend: &Backend) {
 
 /// In a large fleet an idle server rests for several intervals, unless it gets work meanwhile.
 async fn rest_from_probing(gateway: &Gateway, backend: &Backend, interval: Duration) {
-    let is_idle = || {
-        backend.is_up()
-            && gateway.dispatcher.with(|scheduler, _| scheduler.in_flight(backend.id)) == 0
-    };
+    let is_idle = || backend.is_up() && gateway.dispatcher.server(backend.id).in_flight == 0;
     let (began, longest) = (Instant::now(), gateway.catalog.load().stretch(interval));
     while !pause(&backend.probe_now, interval).await && began.elapsed() < longest && is_idle() {}
 }
 
 async fn record_health(gateway: &Gateway, backend: &Backend, health: Health, reason: &str) {
     // Failed requests also tell the scheduler, so it is told even when nothing has changed here.
-    gateway.dispatcher.with(|scheduler, now| {
-        let is_drained = health == Health::Up && gateway.admin.is_drained(&backend.name);
-        scheduler.handle_health(now, backend.id, if is_drained { Health::Draining } else { health })
-    });
+    gateway.dispatcher.apply(Change::Health(
+        backend.id,
+        if health == Health::Up && gateway.admin.is_drained(&backend.name) {
+            Health::Draining
+        } else {
+            health
+        },
+    ));
     let before = {
         let mut state = backend.condition.lock();
         state.lost_at = (health != Health::Up).then(|| state.lost_at.unwrap_or_else(Instant::now));

@@ -15,6 +15,7 @@ use crate::{
         names::ModelKey,
     },
     gateway::Gateway,
+    services::dispatch::Change,
     upstream::{Backend, Description, Inventory},
 };
 
@@ -43,7 +44,7 @@ impl Lanes {
         for &(backend, given_up) in servers {
             let (inventory, configured) = (backend.inventory(), backend.config.load());
             let spec = server_spec(&configured, inventory.gpus());
-            gateway.dispatcher.with(|scheduler, now| scheduler.set_server(now, backend.id, spec));
+            gateway.dispatcher.apply(Change::Server(backend.id, spec));
             if backend.is_standby() { &mut catalog.standbys } else { &mut catalog.backends }
                 .push(backend.clone());
             for (name, version) in &inventory.unready {
@@ -85,7 +86,7 @@ impl Lanes {
                     .map(|(holder, spec)| ((holder.backend.id, version.id), spec)),
             );
             let version = Arc::new(version);
-            gateway.dispatcher.set_holders(&version);
+            gateway.dispatcher.apply(Change::Holders(&version));
             catalog.models.entry(version.name.clone()).or_default().ready.push(version);
         }
         self.publish(gateway, &previous, catalog, lanes);
@@ -99,9 +100,8 @@ impl Lanes {
         catalog: Catalog,
         lanes: HashMap<(ServerId, ModelId), LaneSpec>,
     ) {
-        let set = |(server, model), spec| {
-            gateway.dispatcher.with(|scheduler, now| scheduler.set_lane(now, server, model, spec))
-        };
+        let set =
+            |(server, model), spec| gateway.dispatcher.apply(Change::Lane(server, model, spec));
         lanes
             .iter()
             .filter(|(key, spec)| self.0.get(key) != Some(spec))
@@ -113,9 +113,7 @@ impl Lanes {
         for &(server, model) in self.0.keys().filter(|key| !lanes.contains_key(key)) {
             match leaving.contains(&server) {
                 // Its open sequences may finish.
-                true => gateway
-                    .dispatcher
-                    .with(|scheduler, now| scheduler.drain_lane(now, server, model)),
+                true => gateway.dispatcher.apply(Change::DrainLane(server, model)),
                 false => set((server, model), None),
             }
         }
@@ -130,7 +128,7 @@ impl Lanes {
                 version = version.version.as_str(),
                 "the model is no longer served"
             );
-            gateway.dispatcher.remove_model(version.id);
+            gateway.dispatcher.apply(Change::RemoveModel(version.id));
         }
         self.0 = lanes;
     }
@@ -188,7 +186,7 @@ fn assemble(
     let (name, version) = key;
     let id = before.map(|before| before.id).unwrap_or_else(|| {
         tracing::info!(model = name, version = version.as_str(), "the model is served");
-        gateway.dispatcher.with(|scheduler, _| scheduler.add_model())
+        gateway.dispatcher.add_model()
     });
     let specs: Vec<_> = claims
         .iter()

@@ -1,11 +1,12 @@
 //! Stands in for a pool's servers while it has none, so that requests wait for its models.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 use tidegate_protos::inference::ModelConfigResponse;
+use tokio::time::Instant;
 
 use crate::{
     base::names::Version,

@@ -95,10 +95,7 @@ pub fn index(client: &Client) -> Result<RepositoryIndexResponse, Status> {
 /// A job asks for the index before it does any work, so this is the one safe place to refuse it.
 fn admit_job(Client { gateway, tenant, .. }: &Client) -> Result<(), Status> {
     let Some(limit) = tenant.rules.load().admit_below else { return Ok(()) };
-    let delay = gateway
-        .dispatcher
-        .with(|scheduler, now| scheduler.tenant_status(now, tenant.id))
-        .queue_delay;
+    let delay = gateway.dispatcher.tenant(tenant.id).queue_delay;
     if delay <= limit.as_secs_f64() {
         return Ok(());
     }

@@ -4,7 +4,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use futures_util::future::join_all;
@@ -15,12 +15,14 @@ use tidegate_protos::{
     method,
 };
 use tidegate_scheduler::Statistics;
+use tokio::time::Instant;
 
 use super::{counters, ensemble};
 use crate::{
     base::names::{ModelKey, Version},
     client::Client,
     gateway::Gateway,
+    services::dispatch::Change,
     upstream::Backend,
 };
 
@@ -165,7 +167,7 @@ async fn refresh(gateway: &Gateway, backend: &Backend, name: &str) {
         return;
     }
     if let Some(asked) = asked.filter(|asked| asked.elapsed() < MIN_GAP) {
-        tokio::time::sleep_until((asked + MIN_GAP).into()).await;
+        tokio::time::sleep_until(asked + MIN_GAP).await;
     }
     readings.asked.retain(|_, asked| asked.elapsed() < Duration::from_secs(60));
     readings.asked.insert(name.into(), Instant::now());
@@ -193,9 +195,7 @@ async fn refresh(gateway: &Gateway, backend: &Backend, name: &str) {
     let catalog = gateway.catalog.load();
     for (key, model) in changes.keys().filter_map(|key| Some((key, catalog.find(key)?))) {
         if let Some(statistics) = ensemble::executed(&inventory, &changes, key) {
-            gateway.dispatcher.with(|scheduler, now| {
-                scheduler.handle_statistics(now, backend.id, model.id, &statistics)
-            });
+            gateway.dispatcher.apply(Change::Reading(backend.id, model.id, &statistics));
         }
     }
 }

@@ -3,16 +3,16 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use smallvec::SmallVec;
 use tidegate_protos::Status;
 use tidegate_scheduler::{Dispatch, Outcome, PermitId, Refusal, Request, RequestId, Verdict};
+use tokio::time::Instant;
 
 use super::{
     Exchange, Leg, Report,
-    mailbox::{Mailbox, Notice},
     outcome::{self, Attempted},
 };
 use crate::{
@@ -20,6 +20,7 @@ use crate::{
     catalog::{Holder, ModelVersion},
     client::Client,
     gateway::Gateway,
+    services::dispatch::{Mailbox, Notice},
     tenants::{Tenant, Usage},
 };
 
@@ -187,10 +188,7 @@ impl<E: Exchange> Flight<E> {
                 Progress::Finished(mut attempt, Attempted { reply, outcome, error }) => {
                     report.attempted(&attempt.permit.holder, attempt.sent, outcome, error);
                     let Some(outcome) = outcome else {
-                        self.bill
-                            .gateway
-                            .dispatcher
-                            .with(|scheduler, _| scheduler.handle_answering(attempt.permit.id));
+                        self.bill.gateway.dispatcher.answering(attempt.permit.id);
                         self.answering = Some(attempt.permit);
                         return reply.map_or_else(Landing::Failed, Landing::Streaming);
                     };

@@ -1,20 +1,13 @@
 //! Takes a scanned request through the scheduler to a server, and tries again as told.
 //! Every protocol passes here; they differ only in their [`Exchange`].
 
-mod dispatcher;
 mod flight;
-mod mailbox;
 mod outcome;
 mod report;
 mod trace;
 
-use std::{
-    hash::BuildHasher,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{hash::BuildHasher, sync::Arc, time::Duration};
 
-pub use dispatcher::Dispatcher;
 pub use flight::Flight;
 use flight::Landing;
 pub use outcome::Ending;
@@ -25,6 +18,7 @@ use tidegate_protos::{
     scan::{RequestHead, SequenceId},
 };
 use tidegate_scheduler::{Affinity, Pools, Refusal, Request, Step};
+use tokio::time::Instant;
 pub use trace::Tracer;
 
 use crate::{

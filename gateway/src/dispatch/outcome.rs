@@ -1,12 +1,13 @@
 //! Makes one attempt, and names its result in the scheduler's terms.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tidegate_protos::{Code, Status, grpc::CallError};
 use tidegate_scheduler::{Health, Outcome};
+use tokio::time::Instant;
 
 use super::{Exchange, Leg, deadline_exceeded};
-use crate::gateway::Gateway;
+use crate::{gateway::Gateway, services::dispatch::Change};
 
 /// How a server's reply ended.
 pub enum Ending {
@@ -36,7 +37,7 @@ async fn send_until_deadline<E: Exchange>(
 ) -> Result<(E::Reply, Ending), CallError> {
     let expired = async {
         match patience(leg).and_then(|patience| sent.checked_add(patience)) {
-            Some(at) => Box::pin(tokio::time::sleep_until(at.into())).await,
+            Some(at) => Box::pin(tokio::time::sleep_until(at)).await,
             None => std::future::pending().await,
         }
     };
@@ -102,9 +103,7 @@ pub async fn attempt<E: Exchange>(
 
     let down = is_down().await;
     if down {
-        gateway
-            .dispatcher
-            .with(|scheduler, now| scheduler.handle_health(now, backend.id, Health::Down));
+        gateway.dispatcher.apply(Change::Health(backend.id, Health::Down));
     }
     backend.nudge();
     let (outcome, what) = match (&error, down) {

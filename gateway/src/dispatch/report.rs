@@ -1,14 +1,11 @@
 //! The story of one request, told to metrics, the trace and the client.
 
-use std::{
-    fmt::Write,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{fmt::Write, sync::Arc, time::Duration};
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tidegate_protos::{Code, Status};
 use tidegate_scheduler::{Dispatch, Outcome, Refusal, Wait};
+use tokio::time::Instant;
 
 use super::{Job, deadline_exceeded};
 use crate::{
@@ -136,9 +133,7 @@ impl Report {
         let (gateway, tenant) = (&self.gateway, &self.tenant);
         let limit = match self.waited_for? {
             Wait::Cap => {
-                let status = gateway
-                    .dispatcher
-                    .with(|scheduler, now| scheduler.tenant_status(now, tenant.id));
+                let status = gateway.dispatcher.tenant(tenant.id);
                 format!(
                     "is at its cap of {} GPUs (using {:.2})",
                     gateway.roster.spec(tenant).cap?,

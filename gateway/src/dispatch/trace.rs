@@ -6,12 +6,13 @@ use std::{
     path::Path,
     sync::{Arc, mpsc},
     thread::JoinHandle,
-    time::{Instant, SystemTime},
+    time::SystemTime,
 };
 
 use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use serde_json::json;
+use tokio::time::Instant;
 
 use super::Report;
 use crate::base::{

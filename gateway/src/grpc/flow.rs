@@ -8,11 +8,12 @@
 use std::{
     sync::Arc,
     task::{Context, Waker},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
 use tidegate_protos::tls::Stream;
+use tokio::time::Instant;
 
 use crate::base::memory::{Account, Lease, Outgoing, Share};
 

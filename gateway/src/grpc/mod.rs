@@ -10,12 +10,7 @@ mod stream;
 mod stream_message;
 mod writer;
 
-use std::{
-    future::poll_fn,
-    pin::pin,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{future::poll_fn, pin::pin, sync::Arc, time::Duration};
 
 use flow::Flow;
 use h2::{RecvStream, server::SendResponse};
@@ -27,6 +22,7 @@ use tidegate_protos::{
     method,
     tls::Stream,
 };
+use tokio::time::Instant;
 use writer::Writer;
 
 use crate::{

@@ -81,9 +81,8 @@ fn add_state(series: &Series, gateway: &Gateway) {
     let ejected =
         gauge("backend_ejected", "Whether a server is taken out for hanging or failing.", &lane);
     for model in catalog.models.values().flat_map(|model| &model.ready) {
-        let (length, lanes) = gateway.dispatcher.with(|scheduler, _| {
-            (scheduler.waiting(model.id), scheduler.lanes(model.id).collect::<Vec<_>>())
-        });
+        let (length, lanes) =
+            (gateway.dispatcher.waiting(model.id), gateway.dispatcher.lanes(model.id));
         waiting(&[&model.name, model.version.as_str()], length as f64);
         for status in lanes {
             let Some(holder) = model

@@ -30,7 +30,7 @@ pub fn add_tenants(series: &Series, gateway: &Gateway) {
         rows.iter()
             .for_each(|row| counter(&[&row.tenant, &row.pool, &row.model], value(&row.usage)));
     }
-    let total = gateway.dispatcher.with(|scheduler, _| scheduler.gpus());
+    let total = gateway.dispatcher.gpus();
     series.gauge("gpus", "GPUs of the servers that take work.", &[])(&[], total.into());
 
     let gauge = |name, help| series.gauge(name, help, &["tenant"]);

@@ -1,13 +1,9 @@
 //! The servers' `nv_*` series, labelled by pool and backend.
 
-use std::{
-    collections::BTreeMap,
-    fmt::Write,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, fmt::Write, sync::Arc, time::Duration};
 
 use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 use crate::{
     gateway::Gateway,

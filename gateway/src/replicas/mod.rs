@@ -9,12 +9,13 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, SystemTime},
 };
 
 use arc_swap::ArcSwap;
 use pins::Pins;
 pub use report::Report;
+use tokio::time::Instant;
 pub use valkey::Valkey;
 
 use crate::{admin, base::config::ReplicasConfig, gateway::Gateway};
@@ -78,10 +79,8 @@ impl Replicas {
         own.ended = self.pins.lately_ended();
         let text = serde_json::to_string(&own).unwrap_or_default();
         let expired = async {
-            tokio::time::sleep_until(
-                course.heard_at.map_or_else(Instant::now, |at| at + EXPIRY).into(),
-            )
-            .await;
+            tokio::time::sleep_until(course.heard_at.map_or_else(Instant::now, |at| at + EXPIRY))
+                .await;
             report::take_equal_slice(gateway, self.count());
             self.others.store(Arc::default());
             std::future::pending().await

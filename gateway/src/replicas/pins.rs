@@ -3,14 +3,15 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
 use tidegate_scheduler::Step;
+use tokio::time::Instant;
 
 use super::{Replicas, report::model_name};
-use crate::{catalog::ModelVersion, gateway::Gateway};
+use crate::{catalog::ModelVersion, gateway::Gateway, services::dispatch::Change};
 
 /// A pin outlasts the server's own idle limit by this, which also covers a step's wait and work.
 const MARGIN: Duration = Duration::from_secs(600);
@@ -69,7 +70,7 @@ pub fn forget<'a>(
         ended.filter_map(|(model, key)| Some((*models.get(model)?, hex::decode(key).ok()?)))
     {
         pins.seen.lock().remove(&key[..]);
-        gateway.dispatcher.with(|scheduler, now| scheduler.adopt_sequence(now, model, &key, None));
+        gateway.dispatcher.apply(Change::Sequence(model, &key, None));
     }
 }
 
@@ -88,9 +89,7 @@ impl Replicas {
         } else if let Ok(Some(name)) = self.valkey.pinned(&step.key, life(model)).await {
             // An id that names no server makes the sequence a lost one.
             let server = gateway.fleet.server_named(&name).unwrap_or_default();
-            gateway.dispatcher.with(|scheduler, now| {
-                scheduler.adopt_sequence(now, model.id, &step.key, Some(server))
-            });
+            gateway.dispatcher.apply(Change::Sequence(model.id, &step.key, Some(server)));
             return (guard, true);
         }
         (guard, false)

@@ -8,7 +8,9 @@ use tidegate_scheduler::{
     replicas::{Presence, TenantDemand, slices, window_part},
 };
 
-use crate::{base::names::wait_name, catalog::ModelVersion, gateway::Gateway};
+use crate::{
+    base::names::wait_name, catalog::ModelVersion, gateway::Gateway, services::dispatch::Change,
+};
 
 /// Less than this is the fading trace of earlier work.
 const LEAST_GPUS: f64 = 1e-4;
@@ -56,8 +58,7 @@ impl Report {
                 .map(|pool| pool.name.clone())
         };
         for tenant in gateway.roster.tenants() {
-            let status =
-                gateway.dispatcher.with(|scheduler, now| scheduler.tenant_status(now, tenant.id));
+            let status = gateway.dispatcher.tenant(tenant.id);
             if status.gpus > LEAST_GPUS || status.waiting > 0 || status.running > 0 {
                 let own = TenantReport {
                     gpus: status.gpus,
@@ -71,25 +72,18 @@ impl Report {
             }
         }
         for backend in catalog.backends.iter().chain(&catalog.leaving) {
-            let load = gateway.dispatcher.with(|scheduler, now| {
-                (
-                    scheduler.gpus_in_use(now, backend.id),
-                    scheduler.in_flight(backend.id),
-                    scheduler.is_busy(backend.id),
-                )
-            });
-            report
-                .servers
-                .extend((load.0 > LEAST_GPUS || load.2).then(|| (backend.name.clone(), load)));
+            let load = gateway.dispatcher.server(backend.id);
+            report.servers.extend((load.gpus_in_use > LEAST_GPUS || load.has_work).then(|| {
+                (backend.name.clone(), (load.gpus_in_use, load.in_flight, load.has_work))
+            }));
         }
-        let pools = gateway.dispatcher.with(|scheduler, now| scheduler.pools(now));
+        let pools = gateway.dispatcher.pools();
         for (pool, status) in config.pools.iter().map(|pool| (pool, pools[usize::from(pool.index)]))
         {
             report.pools.insert(pool.name.clone(), (status.gpus_in_use, status.gpus_demanded));
         }
         for model in catalog.models.values().flat_map(|model| &model.ready) {
-            let activity =
-                gateway.dispatcher.with(|scheduler, now| scheduler.model_activity(now, model.id));
+            let activity = gateway.dispatcher.activity(model.id);
             let by_name = config
                 .pools
                 .iter()
@@ -129,7 +123,7 @@ pub fn take_slice(gateway: &Gateway, reports: &[&Report]) {
         Some((name, demand))
     });
     let (names, demands): (Vec<_>, Vec<_>) = demands.unzip();
-    let capacity = gateway.dispatcher.with(|scheduler, now| scheduler.pools(now));
+    let capacity = gateway.dispatcher.pools();
     let load = |pools: Pools| {
         config.pools.iter().filter(|pool| pools.contains(pool.index)).fold(
             (0.0, 0.0),
@@ -163,22 +157,24 @@ pub fn take_slice(gateway: &Gateway, reports: &[&Report]) {
             );
         }
     }
-    gateway.dispatcher.with(|scheduler, now| {
-        let own = tenants
+    gateway.dispatcher.apply(Change::Slices {
+        usual,
+        tenants: tenants
             .iter()
-            .map(|tenant| (tenant.id, by_name.get(&tenant.name).copied().unwrap_or(usual)));
-        scheduler.set_slices(now, usual, own);
-        scheduler.set_window_parts(now, |model, pool| {
+            .map(|tenant| (tenant.id, by_name.get(&tenant.name).copied().unwrap_or(usual)))
+            .collect(),
+        windows: &|model, pool| {
             windows.get(&(model, pool)).copied().filter(|part| part.is_finite()).unwrap_or(1.0)
-        });
+        },
     });
 }
 
 /// The rule that is safe without any word from the others.
 pub fn take_equal_slice(gateway: &Gateway, replicas: usize) {
     let (slice, tenants) = (Slice::equal(replicas), gateway.roster.tenants());
-    gateway.dispatcher.with(|scheduler, now| {
-        scheduler.set_slices(now, slice, tenants.iter().map(|tenant| (tenant.id, slice)));
-        scheduler.set_window_parts(now, |_, _| slice.part);
+    gateway.dispatcher.apply(Change::Slices {
+        usual: slice,
+        tenants: tenants.iter().map(|tenant| (tenant.id, slice)).collect(),
+        windows: &|_, _| slice.part,
     });
 }

@@ -1,6 +1,6 @@
 //! `infer`, `generate` and `generate_stream`.
 
-use std::{ops::Range, sync::Arc, time::Instant};
+use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -13,6 +13,7 @@ use tidegate_protos::{
     rest::{JSON_LENGTH, ModelAction},
     scan::{RequestHead, ScanError, scan_json},
 };
+use tokio::time::Instant;
 
 use super::{Response, error, read, relay, status_of, strip_hop_headers, to_forward};
 use crate::{

@@ -22,6 +22,7 @@ use crate::{
     dispatch::Tracer,
     gateway::Gateway,
     identity::Keyring,
+    services::dispatch::Change,
 };
 
 /// A changed file is read once it has looked the same twice, so never in mid-write.
@@ -116,7 +117,7 @@ async fn apply(
     });
     gateway.tracer.write_to(trace.transpose()?);
     gateway.budget.set_limits(&config.limits);
-    gateway.dispatcher.with(|scheduler, now| scheduler.set_settings(now, config.scheduling));
+    gateway.dispatcher.apply(Change::Settings(config.scheduling));
     gateway.roster.apply(&config);
     gateway.config.store(config.clone());
     // New servers may take seconds to answer, and a withdrawn credential must not wait for them.

@@ -1,17 +1,13 @@
 //! Each connection lives on one thread, with its requests and their backend connections, so a
 //! request wakes no other thread unless it has to queue.
 
-use std::{
-    io,
-    net::SocketAddr,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use slotmap::{DefaultKey, SlotMap};
 use tidegate_protos::{Code, Status};
+use tokio::time::Instant;
 use tokio::{
     net::TcpStream,
     runtime::{self, Handle},

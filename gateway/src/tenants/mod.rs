@@ -5,7 +5,7 @@ mod overrides;
 mod seats;
 mod usage;
 
-use std::{collections::BTreeMap, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, sync::Arc};
 
 pub use alias::{Alias, share_aliases};
 use arc_swap::ArcSwap;
@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 pub use seats::{Occupant, Seat, Seats};
 use tidegate_protos::Status;
 use tidegate_scheduler::{TenantId, TenantSpec};
+use tokio::time::Instant;
 pub use usage::{Ledger, Usage, UsageRow, add_growth};
 
 use crate::{
@@ -21,8 +22,8 @@ use crate::{
         config::{Config, TenantRules},
         memory::Share,
     },
-    dispatch::Dispatcher,
     identity::Identity,
+    services::dispatch::{Change, Dispatcher},
 };
 
 pub struct Tenant {
@@ -100,9 +101,7 @@ impl Roster {
             });
             match rules {
                 Some(&rules) => tenant.rules.store(rules.clone()),
-                None => {
-                    self.dispatcher.with(|scheduler, now| scheduler.remove_tenant(now, tenant.id))
-                }
+                None => self.dispatcher.apply(Change::RemoveTenant(tenant.id)),
             }
             // A pool's index may have gone to another.
             tenant.usage.lock().clear();
@@ -125,7 +124,7 @@ impl Roster {
     fn publish(&self, state: &State) {
         for tenant in state.tenants.values() {
             let spec = state.overrides.spec(&tenant.name, &tenant.rules.load());
-            self.dispatcher.with(|scheduler, now| scheduler.set_tenant(now, tenant.id, spec));
+            self.dispatcher.apply(Change::Tenant(tenant.id, spec));
             tenant.follow_cap(spec.cap);
         }
     }
@@ -138,7 +137,7 @@ impl Roster {
         has_others: bool,
     ) -> Arc<Tenant> {
         let spec = state.overrides.spec(&name, rules);
-        let id = self.dispatcher.with(|scheduler, now| scheduler.add_tenant(now, spec));
+        let id = self.dispatcher.add_tenant(spec);
         let tenant = Tenant::new(name.clone(), id, rules.clone(), has_others);
         tenant.follow_cap(spec.cap);
         state.tenants.insert(name, tenant.clone());
@@ -169,7 +168,7 @@ impl Roster {
                     ))
                 })?;
             state.tenants.remove(&oldest.name);
-            self.dispatcher.with(|scheduler, now| scheduler.remove_tenant(now, oldest.id));
+            self.dispatcher.apply(Change::RemoveTenant(oldest.id));
         }
         Ok(self.add(state, name, rules, true))
     }

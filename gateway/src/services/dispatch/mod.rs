@@ -1,23 +1,29 @@
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+//! The scheduler behind its lock, with a clock, and a way to tell each request's task. Nothing
+//! else sees the scheduler: requests are submitted, finished and withdrawn, changes are applied,
+//! and snapshots are taken.
 
+mod change;
+mod mailbox;
+mod snapshot;
+
+use std::{sync::Arc, time::Duration};
+
+pub use change::Change;
+pub use mailbox::{Mailbox, Notice};
 use parking_lot::Mutex;
 use slotmap::SecondaryMap;
+pub use snapshot::ServerLoad;
 use tidegate_scheduler::{
     Dispatch, Event, ModelId, Outcome, PermitId, Request, RequestId, Scheduler, ServerId, Settings,
     Time, Verdict,
 };
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 
-use super::mailbox::{Mailbox, Notice};
-use crate::catalog::{Holder, ModelVersion};
+use crate::catalog::Holder;
 
 /// The clock wakes at least this often, so that arrivals need not wake it for the next sweep.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
-/// The scheduler behind its lock, with a clock, and a way to tell each request's task.
 pub struct Dispatcher {
     state: Mutex<State>,
     origin: Instant,
@@ -43,10 +49,6 @@ impl Dispatcher {
         Time::default() + instant.saturating_duration_since(self.origin)
     }
 
-    pub fn with<T>(&self, act: impl FnOnce(&mut Scheduler, Time) -> T) -> T {
-        self.update(|state, now| act(&mut state.scheduler, now))
-    }
-
     fn update<T>(&self, act: impl FnOnce(&mut State, Time) -> T) -> T {
         let mut state = self.state.lock();
         let now = self.time(Instant::now());
@@ -61,7 +63,7 @@ impl Dispatcher {
         result
     }
 
-    pub(super) fn submit(&self, request: Request) -> (RequestId, Arc<Mailbox>) {
+    pub fn submit(&self, request: Request) -> (RequestId, Arc<Mailbox>) {
         let mailbox = Arc::new(Mailbox::default());
         let id = self.update(|state, now| {
             let model = request.model;
@@ -72,9 +74,14 @@ impl Dispatcher {
         (id, mailbox)
     }
 
+    /// A streamed reply has begun, so this attempt is its request's last.
+    pub fn answering(&self, permit: PermitId) {
+        self.update(|state, _| state.scheduler.handle_answering(permit));
+    }
+
     /// Returns the verdict and the GPU-seconds. If this is the last attempt of a request, and its
     /// reply is delivered, that request needs no [`withdraw`](Self::withdraw).
-    pub(super) fn finish(
+    pub fn finish(
         &self,
         permit: PermitId,
         outcome: Outcome,
@@ -90,7 +97,7 @@ impl Dispatcher {
     }
 
     /// Ends the request if it has not ended. With `close`, no further notice is wanted.
-    pub(super) fn withdraw(&self, id: RequestId, close: bool) {
+    pub fn withdraw(&self, id: RequestId, close: bool) {
         self.update(|state, now| {
             state.scheduler.handle_cancel(now, id);
             if close {
@@ -99,25 +106,7 @@ impl Dispatcher {
         });
     }
 
-    /// Former holders stay until their server is removed, for the sequences that they finish.
-    pub fn set_holders(&self, model: &ModelVersion) {
-        if let Some(entry) = self.state.lock().holders.entry(model.id) {
-            entry
-                .or_default()
-                .extend(model.holders.iter().map(|holder| (holder.backend.id, holder.clone())));
-        }
-    }
-
-    pub fn remove_model(&self, id: ModelId) {
-        self.with(|scheduler, now| scheduler.remove_model(now, id));
-        self.state.lock().holders.remove(id);
-    }
-
-    pub fn remove_server(&self, id: ServerId) {
-        self.with(|scheduler, now| scheduler.remove_server(now, id));
-        self.state.lock().holders.values_mut().for_each(|holders| drop(holders.remove(id)));
-    }
-
+    /// Runs until it is dropped.
     pub async fn run_clock(&self) {
         loop {
             let wakes_at = self.update(|state, now| {
@@ -128,7 +117,7 @@ impl Dispatcher {
                 state.clock_wakes_at
             });
             let deadline = self.origin + Duration::from_nanos(wakes_at.0);
-            let _ = tokio::time::timeout_at(deadline.into(), self.clock.notified()).await;
+            let _ = tokio::time::timeout_at(deadline, self.clock.notified()).await;
         }
     }
 }

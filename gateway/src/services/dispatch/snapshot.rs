@@ -1,0 +1,60 @@
+//! What the scheduler knows, a piece at a time, so that requests never wait long for its lock.
+
+use std::collections::BTreeMap;
+
+use tidegate_scheduler::{
+    LaneStatus, ModelId, PoolStatus, Pools, Scheduler, ServerId, TenantId, TenantStatus, Time,
+};
+use tokio::time::Instant;
+
+use super::Dispatcher;
+
+#[derive(Clone, Copy)]
+pub struct ServerLoad {
+    pub gpus_in_use: f64,
+    pub in_flight: u32,
+    /// It has requests in flight, or open sequences.
+    pub has_work: bool,
+}
+
+impl Dispatcher {
+    fn look<T>(&self, at: impl FnOnce(&Scheduler, Time) -> T) -> T {
+        let state = self.state.lock();
+        at(&state.scheduler, self.time(Instant::now()))
+    }
+
+    /// Of the servers that take work.
+    pub fn gpus(&self) -> u32 {
+        self.look(|scheduler, _| scheduler.gpus())
+    }
+
+    /// By the pools' indices.
+    pub fn pools(&self) -> [PoolStatus; Pools::MAX_COUNT] {
+        self.look(Scheduler::pools)
+    }
+
+    pub fn server(&self, id: ServerId) -> ServerLoad {
+        self.look(|scheduler, now| ServerLoad {
+            gpus_in_use: scheduler.gpus_in_use(now, id),
+            in_flight: scheduler.in_flight(id),
+            has_work: scheduler.is_busy(id),
+        })
+    }
+
+    pub fn tenant(&self, id: TenantId) -> TenantStatus {
+        self.look(|scheduler, now| scheduler.tenant_status(now, id))
+    }
+
+    pub fn waiting(&self, model: ModelId) -> usize {
+        self.look(|scheduler, _| scheduler.waiting(model))
+    }
+
+    pub fn lanes(&self, model: ModelId) -> Vec<LaneStatus> {
+        self.look(|scheduler, _| scheduler.lanes(model).collect())
+    }
+
+    /// By pool: requests in flight, and the GPUs due to what waits.
+    pub fn activity(&self, model: ModelId) -> BTreeMap<u8, (f64, f64)> {
+        self.look(|scheduler, now| scheduler.model_activity(now, model))
+    }
+}
