@@ -72,10 +72,6 @@ impl Slot {
         let texts = texts.into_iter().collect();
         std::mem::replace(&mut self.warnings.0.lock()[self.key].1, texts)
     }
-
-    pub fn is_raised(&self) -> bool {
-        !self.warnings.0.lock()[self.key].1.is_empty()
-    }
 }
 
 impl Drop for Slot {

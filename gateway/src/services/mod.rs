@@ -1,1 +1,12 @@
+//! The parts that keep state. Each knows another only through a handle that it is given.
+
+pub mod catalog;
+pub mod discovery;
 pub mod dispatch;
+pub mod fleet;
+pub mod identity;
+pub mod records;
+pub mod replicas;
+pub mod state;
+pub mod statistics;
+pub mod tenants;

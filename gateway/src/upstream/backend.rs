@@ -34,7 +34,7 @@ pub struct Condition {
     /// `None` until the first probe has ended.
     pub health: Option<Health>,
     /// Since when it has not been up.
-    pub lost_at: Option<Instant>,
+    lost_at: Option<Instant>,
     pub inventory: Arc<Inventory>,
     /// Every description is to be read again.
     pub is_doubted: bool,
@@ -63,6 +63,16 @@ impl Backend {
 
     pub fn health(&self) -> Option<Health> {
         self.condition.lock().health
+    }
+
+    /// Returns whether that is a change.
+    pub fn set_health(&self, health: Health) -> bool {
+        let condition = &mut *self.condition.lock();
+        let has_changed = condition.health.replace(health) != Some(health);
+        condition.lost_at =
+            (health != Health::Up).then(|| condition.lost_at.unwrap_or_else(Instant::now));
+        condition.is_doubted |= has_changed;
+        has_changed
     }
 
     pub fn is_up(&self) -> bool {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tidegate_protos::inference::{
     ModelConfig, ModelMetadataResponse, ModelSequenceBatching, model_config::SchedulingChoice,
-    model_ensembling::Step, model_metadata_response::TensorMetadata,
+    model_ensembling::Step as Part, model_metadata_response::TensorMetadata,
     model_sequence_batching::StrategyChoice,
 };
 use tidegate_scheduler::{Execution, LaneSpec, SequenceSpec};
@@ -59,7 +59,7 @@ impl Description {
     }
 
     /// Empty unless it is an ensemble.
-    pub fn steps(&self) -> &[Step] {
+    pub fn parts(&self) -> &[Part] {
         match self.scheduling() {
             Some(SchedulingChoice::EnsembleScheduling(ensemble)) => &ensemble.step,
             _ => &[],
@@ -100,14 +100,14 @@ impl Description {
             .flat_map(|group| group.gpus.iter().copied())
     }
 
-    /// `part` finds the description of an ensemble's step on the same server.
-    pub fn lane_spec<'a>(&self, part: &impl Fn(&Step) -> Option<&'a Description>) -> LaneSpec {
-        self.nested_spec(part, MAX_NESTING)
+    /// `find` gives the description of an ensemble's part on the same server.
+    pub fn lane_spec<'a>(&self, find: &impl Fn(&Part) -> Option<&'a Description>) -> LaneSpec {
+        self.nested_spec(find, MAX_NESTING)
     }
 
     fn nested_spec<'a>(
         &self,
-        part: &impl Fn(&Step) -> Option<&'a Description>,
+        find: &impl Fn(&Part) -> Option<&'a Description>,
         depth: u32,
     ) -> LaneSpec {
         let mut spec = LaneSpec {
@@ -144,15 +144,15 @@ impl Description {
                 let parts = ensemble
                     .step
                     .iter()
-                    .filter_map(part)
-                    .map(|step| step.nested_spec(part, depth - 1));
-                let running = parts.clone().map(|step| match step.execution {
-                    Execution::Opaque => step.most_rows,
-                    _ => step.instances.checked_mul(step.max_batch.max(1)),
+                    .filter_map(find)
+                    .map(|part| part.nested_spec(find, depth - 1));
+                let running = parts.clone().map(|part| match part.execution {
+                    Execution::Opaque => part.most_rows,
+                    _ => part.instances.checked_mul(part.max_batch.max(1)),
                 });
                 spec.most_rows = running.reduce(|a, b| a?.checked_add(b?)).flatten();
                 spec.sequences =
-                    parts.filter_map(|step| step.sequences).reduce(|a, b| SequenceSpec {
+                    parts.filter_map(|part| part.sequences).reduce(|a, b| SequenceSpec {
                         slots: a.slots.min(b.slots),
                         idle_limit: a.idle_limit.min(b.idle_limit),
                     });

@@ -9,7 +9,7 @@ use prost::Message;
 use tidegate_protos::{
     Code, Status,
     grpc::Reply,
-    inference::{model_ensembling::Step, *},
+    inference::{model_ensembling::Step as Part, *},
     method,
 };
 
@@ -74,12 +74,12 @@ impl Inventory {
         Ok(inventory)
     }
 
-    /// The model that an ensemble's step runs on this server.
-    pub fn part(&self, step: &Step) -> Option<(&ModelKey, &Description)> {
-        let wanted = Version::new(step.model_version.to_string());
-        let mut versions = self.ready.iter().filter(|((name, _), _)| *name == step.model_name);
+    /// The model that an ensemble's part runs on this server.
+    pub fn part(&self, part: &Part) -> Option<(&ModelKey, &Description)> {
+        let wanted = Version::new(part.model_version.to_string());
+        let mut versions = self.ready.iter().filter(|((name, _), _)| *name == part.model_name);
         versions
-            .rfind(|((_, version), _)| step.model_version < 0 || *version == wanted)
+            .rfind(|((_, version), _)| part.model_version < 0 || *version == wanted)
             .map(|(key, found)| (key, &**found))
     }
 

@@ -6,6 +6,7 @@ mod description;
 mod dialled;
 mod inventory;
 mod nobody;
+mod rest;
 
 use std::time::Duration;
 
@@ -18,6 +19,7 @@ use http::{HeaderMap, Request, Response};
 pub use inventory::Inventory;
 pub use nobody::Nobody;
 use prost::Message;
+pub use rest::{http_get, http_request, status_of, whole_response};
 use tidegate_protos::{
     Rope, Status,
     grpc::{CallError, Reply, frame},
@@ -42,7 +44,7 @@ pub trait Upstream: Send + Sync {
     fn is_down(&self, timeout: Duration) -> BoxFuture<'_, bool>;
 
     /// What its operator has set up wrongly, if that can be told.
-    fn diagnose(&self, is_up: bool, timeout: Duration) -> BoxFuture<'_, Option<String>>;
+    fn diagnose(&self, answers_probes: bool, timeout: Duration) -> BoxFuture<'_, Option<String>>;
 }
 
 pub type Pending<'a, T> = BoxFuture<'a, Result<T, CallError>>;
@@ -89,37 +91,6 @@ impl dyn Upstream {
     ) -> Result<R, Status> {
         self.unary(Rpc::control(path, request)).await?.decode()
     }
-}
-
-pub fn http_request(
-    method: http::Method,
-    path: &str,
-    headers: HeaderMap,
-    body: Rope,
-) -> Result<Request<Rope>, CallError> {
-    let mut request = Request::new(body);
-    *request.uri_mut() =
-        path.parse().map_err(|error| CallError::Unsent(format!("bad path: {error}")))?;
-    (*request.method_mut(), *request.headers_mut()) = (method, headers);
-    Ok(request)
-}
-
-pub fn http_get(path: &str) -> Result<Request<Rope>, CallError> {
-    http_request(http::Method::GET, path, HeaderMap::new(), Rope::default())
-}
-
-pub async fn whole_response(
-    response: Response<Chunks>,
-    limit: usize,
-) -> Result<Response<Rope>, CallError> {
-    let ((head, mut chunks), mut body) = (response.into_parts(), Rope::default());
-    while let Some(chunk) = chunks.try_next().await? {
-        body.push(chunk);
-        if body.len() > limit {
-            return Err(CallError::TooLarge(limit));
-        }
-    }
-    Ok(Response::from_parts(head, body))
 }
 
 pub async fn next_reply(replies: &mut Replies) -> Result<Streamed, CallError> {

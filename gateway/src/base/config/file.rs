@@ -30,7 +30,7 @@ pub struct File {
     pub scheduling: Scheduling,
     pub health: Health,
     pub limits: Limits,
-    pub control: Option<Spanned<Control>>,
+    pub control: Option<Spanned<Privileges>>,
     pub trace: Trace,
     pub admin: Admin,
     pub issuers: Tables<Issuer>,
@@ -103,7 +103,7 @@ pub struct Tenant {
     pub max_subjects: Option<NonZeroU32>,
     pub models: Option<Vec<String>>,
     pub pools: Option<Names>,
-    pub control: Control,
+    pub control: Privileges,
     pub weight: Option<Spanned<f64>>,
     pub guarantee: Option<Spanned<f64>>,
     pub cap: Option<Spanned<f64>>,
@@ -221,7 +221,7 @@ pub struct Limits {
 /// What clients may change on the servers.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Control {
+pub struct Privileges {
     pub models: bool,
     pub settings: bool,
 }

@@ -18,7 +18,7 @@ use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc, time
 
 pub use address::{HostPort, is_loopback, parse_url};
 pub use error::{ConfigError, Origin};
-pub use file::{Control, Service};
+pub use file::Service;
 use ipnet::IpNet;
 pub use services::{Discovery, ReplicasConfig, TelemetryConfig};
 pub use tenants::{Amount, Grants, IssuerConfig, KeySource, TenantRules};

@@ -11,7 +11,8 @@ use toml::Spanned;
 use wildmatch::WildMatch;
 
 use super::{
-    Control, file, is_loopback, parse_url,
+    file::{self, Privileges},
+    is_loopback, parse_url,
     resolve::{Resolver, Result, check_name},
 };
 use crate::base::secrets::{Digest, parse_token};
@@ -54,7 +55,7 @@ pub struct TenantRules {
     pub spec: TenantSpec,
     models: Option<Vec<WildMatch>>,
     pub pools: Pools,
-    pub control: Control,
+    pub control: Privileges,
     pub admit_below: Option<Duration>,
     pub connections: Option<usize>,
 }
@@ -105,7 +106,7 @@ impl Resolver<'_> {
         &self,
         tables: file::Tables<file::Tenant>,
         issuers: file::Tables<file::Issuer>,
-        control: Option<Spanned<Control>>,
+        control: Option<Spanned<Privileges>>,
     ) -> Result<(Vec<Arc<TenantRules>>, Option<Grants>)> {
         if tables.0.is_empty() {
             if let Some((name, _)) = issuers.0.first() {

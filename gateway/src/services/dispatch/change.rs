@@ -8,7 +8,7 @@ use tidegate_scheduler::{
 };
 
 use super::{Dispatcher, State};
-use crate::catalog::ModelVersion;
+use crate::services::catalog::ModelVersion;
 
 pub enum Change<'a> {
     Settings(Settings),

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tidegate_scheduler::{Dispatch, PermitId, Refusal, Wait};
 
-use crate::catalog::Holder;
+use crate::services::catalog::Holder;
 
 pub enum Notice {
     Dispatch(Dispatch, Arc<Holder>),

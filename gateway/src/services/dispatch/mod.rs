@@ -19,7 +19,7 @@ use tidegate_scheduler::{
 };
 use tokio::{sync::Notify, time::Instant};
 
-use crate::catalog::Holder;
+use crate::services::catalog::Holder;
 
 /// The clock wakes at least this often, so that arrivals need not wake it for the next sweep.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);

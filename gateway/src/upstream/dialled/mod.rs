@@ -92,8 +92,8 @@ impl Upstream for Dialled {
         Box::pin(probe::is_down(self, timeout))
     }
 
-    fn diagnose(&self, is_up: bool, timeout: Duration) -> BoxFuture<'_, Option<String>> {
-        Box::pin(probe::diagnose(self, is_up, timeout))
+    fn diagnose(&self, answers_probes: bool, timeout: Duration) -> BoxFuture<'_, Option<String>> {
+        Box::pin(probe::diagnose(self, answers_probes, timeout))
     }
 }
 

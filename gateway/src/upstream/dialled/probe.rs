@@ -109,9 +109,13 @@ pub async fn is_down(server: &Dialled, patience: Duration) -> bool {
     last.insert((began, matches!(timeout(patience, answer).await, Ok(Err(_))))).1
 }
 
-pub async fn diagnose(server: &Dialled, is_up: bool, patience: Duration) -> Option<String> {
+pub async fn diagnose(
+    server: &Dialled,
+    answers_probes: bool,
+    patience: Duration,
+) -> Option<String> {
     let config = server.config.load_full();
-    if is_up {
+    if answers_probes {
         let answer = timeout(patience, ping_http(&config.http, &config.pool.http_tls)).await;
         let reason = answer
             .map_or(Some("it does not answer".into()), |answer| Some(answer.err()?.to_string()))?;

@@ -1,0 +1,36 @@
+//! `tidegate check`: what `serve` would make of a configuration.
+
+use crate::{
+    base::config::{Config, Source, Watched},
+    services::identity::Keyring,
+};
+
+pub fn check(source: &Source) -> anyhow::Result<()> {
+    let config = Config::load(source, None, &Watched::default())?;
+    let keyring = Keyring::read(&config, &Keyring::default(), &Watched::default());
+    keyring.flaws.iter().for_each(|flaw| tracing::warn!("{flaw}"));
+    anyhow::ensure!(keyring.mistakes.is_empty(), "{}", keyring.mistakes.join("\n"));
+    for endpoint in &config.endpoints {
+        let ports = endpoint
+            .listeners
+            .iter()
+            .map(|listen| format!("{} {}", listen.protocol.name(), listen.address));
+        println!("endpoint {}: {}", endpoint.name, ports.collect::<Vec<_>>().join(", "));
+    }
+    for backend in &config.backends {
+        println!("pool {}: grpc {}, http {}", backend.pool.name, backend.grpc, backend.http);
+    }
+    for (pool, source) in
+        config.pools.iter().filter_map(|pool| Some((pool, pool.discovery.as_ref()?)))
+    {
+        println!("pool {}: {source}", pool.name);
+    }
+    config.replicas.iter().for_each(|replicas| println!("replicas: {replicas:?}"));
+    for rules in config.tenants.iter().filter(|_| config.grants.is_some()) {
+        let (name, spec) = (&rules.name, rules.spec);
+        let cap = spec.cap.map_or("none".into(), |cap| cap.to_string());
+        println!("tenant {name}: weight {}, guarantee {}, cap {cap}", spec.weight, spec.guarantee);
+    }
+    println!("The configuration is valid.");
+    Ok(())
+}

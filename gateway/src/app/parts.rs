@@ -1,0 +1,230 @@
+//! The one place where the parts are made, and given their handles.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::BoxFuture;
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    base::{
+        config::Config,
+        live::Publisher,
+        memory::Budget,
+        metrics::Metrics,
+        tasks::{Supervisor, Task},
+        warnings::{Concern, Warnings},
+    },
+    calls::{
+        admin::Admin, caller::Gate, control::Control, inference::Inference, overview::Overview,
+        scrape::Scraper,
+    },
+    front::{
+        admin::{AdminApi, AdminTokens},
+        api::Api,
+        ports::Fronts,
+    },
+    services::{
+        discovery::Discoveries,
+        dispatch::{Change, Dispatcher},
+        fleet::{Fleet, Lanes, Monitors, Reach},
+        identity::{Identities, Keyring},
+        records::{Recorder, Spans, Tracer},
+        replicas::{Course, Own, Replicas},
+        state::{Keeper, Store},
+        statistics::Totals,
+        tenants::{Aliases, Ledger, Roster, Seats},
+    },
+};
+
+const REVIEW_GUARANTEES_EVERY: Duration = Duration::from_millis(500);
+
+/// The parts that start-up, reloads and shutdown act on.
+pub struct Parts {
+    pub config: Publisher<Config>,
+    pub supervisor: Supervisor,
+    pub warnings: Warnings,
+    pub budget: Arc<Budget>,
+    pub dispatcher: Arc<Dispatcher>,
+    pub roster: Arc<Roster>,
+    pub identities: Arc<Identities>,
+    pub fleet: Arc<Fleet>,
+    pub keeper: Arc<Keeper>,
+    pub recorder: Arc<Recorder>,
+    replicas: Option<Arc<Replicas>>,
+    /// Until it is started.
+    trace_writer: Option<BoxFuture<'static, ()>>,
+    tasks: Vec<Task>,
+}
+
+impl Parts {
+    pub fn new(
+        config: Arc<Config>,
+        store: Store,
+        tokens: AdminTokens,
+        reach: Reach,
+    ) -> (Parts, Fronts) {
+        let (settings, catalog) = (Publisher::<Config>::new(config.clone()), Publisher::default());
+        let (supervisor, warnings, stopping) =
+            (Supervisor::default(), Warnings::default(), CancellationToken::new());
+        let (metrics, ledger, seats) =
+            (Arc::<Metrics>::default(), Arc::<Ledger>::default(), Arc::<Seats>::default());
+        let (live_config, live_catalog) = (settings.live(), catalog.live());
+
+        let budget = Budget::new(&config.limits);
+        let dispatcher = Arc::new(Dispatcher::new(config.scheduling));
+        let roster = Arc::new(Roster::new(dispatcher.clone(), warnings.slot(Concern::Guarantees)));
+        let identities =
+            Arc::new(Identities::new(config.clone(), supervisor.clone(), warnings.clone()));
+        let discoveries = Arc::new(Discoveries::new(supervisor.clone(), warnings.clone()));
+        let totals =
+            Arc::new(Totals::new(live_config.clone(), live_catalog.clone(), dispatcher.clone()));
+        let replicas = config.replicas.clone().map(|replicas| {
+            let own = Own {
+                config: live_config.clone(),
+                catalog: live_catalog.clone(),
+                dispatcher: dispatcher.clone(),
+                roster: roster.clone(),
+            };
+            Arc::new(Replicas::new(replicas, own, warnings.slot(Concern::Valkey)))
+        });
+        let monitors = Monitors::new(
+            live_config.clone(),
+            live_catalog.clone(),
+            dispatcher.clone(),
+            totals.clone(),
+            supervisor.clone(),
+            warnings.clone(),
+        );
+        let lanes = Lanes::new(catalog, dispatcher.clone(), metrics.clone());
+        let fleet = Arc::new(Fleet::new(
+            live_config.clone(),
+            dispatcher.clone(),
+            discoveries.clone(),
+            replicas.clone(),
+            monitors,
+            lanes,
+            reach,
+        ));
+        let keeper = Arc::new(Keeper::new(
+            store,
+            live_config.clone(),
+            roster.clone(),
+            ledger.clone(),
+            fleet.clone(),
+            replicas.clone(),
+            &warnings,
+        ));
+        let (tracer, trace_writer) = Tracer::new(metrics.clone());
+        let spans = Spans::new(live_config.clone(), metrics.clone());
+        let recorder =
+            Arc::new(Recorder { metrics: metrics.clone(), ledger: ledger.clone(), tracer, spans });
+
+        let gate = Arc::new(Gate {
+            config: live_config.clone(),
+            identities: identities.clone(),
+            roster: roster.clone(),
+            seats: seats.clone(),
+            metrics: metrics.clone(),
+        });
+        let inference = Arc::new(Inference {
+            config: live_config.clone(),
+            catalog: live_catalog.clone(),
+            dispatcher: dispatcher.clone(),
+            roster: roster.clone(),
+            recorder: recorder.clone(),
+            replicas: replicas.clone(),
+            aliases: Aliases::new(config.replicas.as_ref()),
+        });
+        let control = Arc::new(Control {
+            config: live_config.clone(),
+            catalog: live_catalog.clone(),
+            dispatcher: dispatcher.clone(),
+            totals,
+            stopping: stopping.clone(),
+        });
+        let overview = Arc::new(Overview {
+            config: live_config,
+            catalog: live_catalog,
+            dispatcher: dispatcher.clone(),
+            roster: roster.clone(),
+            seats,
+            fleet: fleet.clone(),
+            replicas: replicas.clone(),
+            warnings: warnings.clone(),
+        });
+        let scraper =
+            Arc::new(Scraper::new(overview.clone(), metrics, budget.clone(), ledger, discoveries));
+
+        let admin = Admin { overview, keeper: keeper.clone() };
+        let admin = AdminApi { tokens, admin, control: control.clone(), scraper: scraper.clone() };
+        let fronts =
+            Fronts { gate, api: Arc::new(Api { inference, control, stopping }), scraper, admin };
+        let parts = Parts {
+            config: settings,
+            supervisor,
+            warnings,
+            budget,
+            dispatcher,
+            roster,
+            identities,
+            fleet,
+            keeper,
+            recorder,
+            replicas,
+            trace_writer: Some(Box::pin(trace_writer)),
+            tasks: Vec::new(),
+        };
+        (parts, fronts)
+    }
+
+    /// It runs for as long as the parts last.
+    pub fn run_on(&mut self, thread: &Handle, name: &str, work: impl Future + Send + 'static) {
+        self.tasks.push(self.supervisor.start_on(thread, name, work));
+    }
+
+    /// Nothing else may run on the `clock` thread. The `disk` thread may stall.
+    pub async fn start(&mut self, clock: &Handle, disk: &Handle) {
+        let (here, dispatcher) = (Handle::current(), self.dispatcher.clone());
+        self.run_on(clock, "the scheduler's clock", async move { dispatcher.run_clock().await });
+        if let Some(writer) = self.trace_writer.take() {
+            self.run_on(disk, "the trace", writer);
+        }
+        if let Some(replicas) = self.replicas.clone() {
+            // An operator's changes must hold from the first request.
+            let mut course = Course::default();
+            replicas.exchange(&mut course).await;
+            self.keeper.catch_up(&replicas).await;
+            self.run_on(
+                &here,
+                "the shared state",
+                self.keeper.clone().follow_replicas(replicas.clone()),
+            );
+            self.run_on(&here, "the exchange between replicas", replicas.run(course));
+        }
+        self.run_on(&here, "the fleet", self.fleet.clone().run());
+        self.run_on(&here, "the saving of state", self.keeper.clone().run());
+        let recorder = self.recorder.clone();
+        self.run_on(&here, "the export of spans", async move { recorder.spans.export().await });
+    }
+
+    /// Once there are servers, so that it does not warn of their absence.
+    pub fn watch_guarantees(&mut self) {
+        let roster = self.roster.clone();
+        self.run_on(&Handle::current(), "the review of guarantees", async move {
+            loop {
+                roster.review_guarantees();
+                tokio::time::sleep(REVIEW_GUARANTEES_EVERY).await;
+            }
+        });
+    }
+
+    /// All but the servers, which [`Fleet::apply`] follows, and may take seconds to.
+    pub fn configure(&self, config: Arc<Config>, keyring: Arc<Keyring>) {
+        self.budget.set_limits(&config.limits);
+        self.dispatcher.apply(Change::Settings(config.scheduling));
+        self.roster.apply(&config);
+        self.config.store(config.clone());
+        self.identities.apply(config, keyring);
+    }
+}

@@ -1,0 +1,217 @@
+//! The commands that call a running gateway's admin API.
+
+use std::{io::Write, path::PathBuf, time::Duration};
+
+use anyhow::{Context, bail};
+use bytes::Bytes;
+use clap::{Args, Subcommand};
+use http::{HeaderValue, Method, header};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::de::DeserializeOwned;
+use tidegate_protos::{
+    Status,
+    text::printable,
+    tls::{Authorities, Connector},
+};
+
+use super::tables;
+use crate::{
+    base::{
+        config::{Amount, Origin, parse_url},
+        secrets::{ADMIN_TOKEN_VARIABLE, READ_TOKEN_VARIABLE, token_from_environment},
+        web,
+    },
+    calls::overview::{BackendRow, TenantRow},
+    services::tenants::Override,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(15);
+const LARGEST_REPLY: usize = 256 << 20;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show a running gateway's servers, models and tenants
+    Status {
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        gateway: AdminPort,
+    },
+    /// List tenants, or change their limits
+    Tenant {
+        #[command(subcommand)]
+        action: TenantAction,
+        #[command(flatten)]
+        gateway: AdminPort,
+    },
+    /// Take a server out of service, or put it back
+    Backend {
+        #[command(subcommand)]
+        action: BackendAction,
+        #[command(flatten)]
+        gateway: AdminPort,
+    },
+    /// Print usage per tenant, pool and model, as CSV
+    Usage(AdminPort),
+}
+
+#[derive(Subcommand)]
+pub enum TenantAction {
+    /// Show each tenant's limits and use
+    List {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Override limits of the configuration file
+    Set {
+        name: String,
+        #[command(flatten)]
+        limits: TenantLimits,
+    },
+    /// Go back to the configuration file's limits
+    Reset { name: String },
+}
+
+#[derive(Args)]
+#[group(required = true)]
+pub struct TenantLimits {
+    /// GPUs that it never exceeds
+    #[arg(long, value_name = "N|none", allow_negative_numbers = true, value_parser = parse_cap)]
+    cap: Option<Cap>,
+    /// GPUs that it gets whenever it has work
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = |text: &str| parse(Amount::Guarantee, text))]
+    guarantee: Option<f64>,
+    /// Its part of contended capacity
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = |text: &str| parse(Amount::Weight, text))]
+    weight: Option<f64>,
+    /// Whether it runs only on capacity that nobody else wants
+    #[arg(long)]
+    opportunistic: Option<bool>,
+}
+
+#[derive(Clone, Copy)]
+struct Cap(Option<f64>);
+
+fn parse(amount: Amount, text: &str) -> Result<f64, String> {
+    amount.check(text.trim().parse().map_err(|_| "write a number, such as 4 or 0.5")?)
+}
+
+fn parse_cap(text: &str) -> Result<Cap, String> {
+    (!text.eq_ignore_ascii_case("none")).then(|| parse(Amount::Cap, text)).transpose().map(Cap)
+}
+
+#[derive(Subcommand)]
+pub enum BackendAction {
+    /// Let it finish its work, and give it no more
+    Drain {
+        #[arg(value_name = "HOST:PORT")]
+        name: String,
+    },
+    /// Give it work again
+    Resume {
+        #[arg(value_name = "HOST:PORT")]
+        name: String,
+    },
+}
+
+#[derive(Args)]
+pub struct AdminPort {
+    /// The gateway's admin port. The token comes from TIDEGATE_ADMIN_TOKEN
+    #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:8003", global = true)]
+    admin: String,
+    /// CAs for an https:// admin port [default: the system's]
+    #[arg(long, value_name = "FILE", global = true)]
+    ca: Option<PathBuf>,
+}
+
+impl AdminPort {
+    fn call(&self, method: Method, path: &str, body: Vec<u8>) -> anyhow::Result<Bytes> {
+        let mut url = parse_url(&self.admin, &Origin("--admin".into()))?;
+        url.set_path(&format!("{}{path}", url.path().trim_end_matches('/')));
+        let connector = || {
+            let authorities = self.ca.as_deref().map(Authorities::read).transpose()?;
+            Connector::new(&authorities.unwrap_or_else(Authorities::of_system), None)
+        };
+        let tls = (url.scheme() == "https").then(connector).transpose()?;
+        let mut request = web::client(tls.as_ref(), TIMEOUT)?.request(method, url).body(body);
+        if let Some(token) =
+            [ADMIN_TOKEN_VARIABLE, READ_TOKEN_VARIABLE].into_iter().find_map(token_from_environment)
+        {
+            let value = HeaderValue::try_from(format!("Bearer {token}"))
+                .context("the admin token cannot stand in a header")?;
+            request = request.header(header::AUTHORIZATION, value);
+        }
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let (status, body) =
+            runtime.block_on(web::fetch(request, LARGEST_REPLY)).with_context(|| {
+                format!("no gateway's admin port is at {} (see --admin)", self.admin)
+            })?;
+        if !status.is_success() {
+            bail!(printable(&Status::from_http(status, &body).message));
+        }
+        Ok(body)
+    }
+
+    fn show<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        json: bool,
+        table: impl Fn(T) -> String,
+    ) -> anyhow::Result<String> {
+        let body = self.call(Method::GET, path, Vec::new())?;
+        Ok(if json {
+            format!("{:#}\n", decode::<serde_json::Value>(&body)?)
+        } else {
+            table(decode(&body)?)
+        })
+    }
+
+    fn change_tenant(&self, method: Method, name: &str, body: Vec<u8>) -> anyhow::Result<String> {
+        let tenant: Option<TenantRow> =
+            decode(&self.call(method, &format!("/v1/tenants/{}", escape(name)), body)?)?;
+        Ok(tables::tenants(tenant.as_slice()))
+    }
+}
+
+fn decode<T: DeserializeOwned>(body: &[u8]) -> anyhow::Result<T> {
+    serde_json::from_slice(body).context("the answer is not a gateway's; check --admin")
+}
+
+fn escape(name: &str) -> impl std::fmt::Display {
+    utf8_percent_encode(name, NON_ALPHANUMERIC)
+}
+
+pub fn run(command: Command) -> anyhow::Result<()> {
+    let text = match command {
+        Command::Status { json, gateway } => {
+            gateway.show("/v1/status", json, |status| tables::status(&status))?
+        }
+        Command::Usage(gateway) => {
+            String::from_utf8_lossy(&gateway.call(Method::GET, "/v1/usage.csv", Vec::new())?).into()
+        }
+        Command::Tenant { action: TenantAction::List { json }, gateway } => {
+            gateway.show("/v1/tenants", json, |tenants: Vec<_>| tables::tenants(&tenants))?
+        }
+        Command::Tenant { action: TenantAction::Set { name, limits }, gateway } => {
+            let TenantLimits { cap, guarantee, weight, opportunistic } = limits;
+            let changed = Override { cap: cap.map(|cap| cap.0), guarantee, weight, opportunistic };
+            gateway.change_tenant(Method::PATCH, &name, serde_json::to_vec(&changed)?)?
+        }
+        Command::Tenant { action: TenantAction::Reset { name }, gateway } => {
+            gateway.change_tenant(Method::DELETE, &name, Vec::new())?
+        }
+        Command::Backend { action, gateway } => {
+            let path = match action {
+                BackendAction::Drain { name } => format!("/v1/backends/{}/drain", escape(&name)),
+                BackendAction::Resume { name } => format!("/v1/backends/{}/resume", escape(&name)),
+            };
+            let backend: Option<BackendRow> =
+                decode(&gateway.call(Method::POST, &path, Vec::new())?)?;
+            tables::backends(backend.as_slice())
+        }
+    };
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

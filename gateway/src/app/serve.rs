@@ -1,0 +1,136 @@
+//! The process: its threads, start-up and shutdown.
+
+use std::{io, sync::Arc, time::Duration};
+
+use anyhow::anyhow;
+use rustix::process::{Resource, Rlimit, Signal as Number, getrlimit, setrlimit};
+use tokio::{
+    runtime::Handle,
+    signal::unix::{Signal, SignalKind, signal},
+    time::{sleep, timeout},
+};
+
+use super::{parts::Parts, reload::Reloader};
+use crate::{
+    base::{
+        config::{Config, Source, Watched},
+        net::become_worker,
+        tasks::thread,
+        warnings::Concern,
+    },
+    front::{
+        admin::AdminTokens,
+        ports::{Fronts, Listeners, Workers},
+    },
+    services::state::Store,
+    upstream::{Dialled, Upstream},
+};
+
+/// How long the exit waits for the disk, Valkey and the collector.
+const LAST_WRITES: Duration = Duration::from_secs(20);
+
+/// Probes, accepting and reloads run on the main thread, apart from client traffic.
+pub fn until_signalled(source: Source, workers: Option<u16>) -> anyhow::Result<()> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(serve(source, workers.map_or(cores, usize::from)));
+    // A name lookup in progress must not delay the exit.
+    runtime.shutdown_background();
+    result
+}
+
+struct Stop([Signal; 2]);
+
+impl Stop {
+    fn listen() -> io::Result<Stop> {
+        Ok(Stop([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    async fn asked(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+async fn serve(source: Source, workers: usize) -> anyhow::Result<()> {
+    let (mut stop, hangup) = (Stop::listen()?, signal(SignalKind::hangup())?);
+    // A file past a batch system's size limit is then an error like a full disk, and not the end.
+    let _too_large = signal(SignalKind::from_raw(Number::XFSZ.as_raw()))?;
+    let (watched, tokens) = (Watched::default(), AdminTokens::from_environment());
+    let config = Arc::new(Config::load(&source, None, &watched)?);
+    raise_file_limit(config.limits.connections);
+
+    let store = Store::open(&config, tokens.admin.is_some())?;
+    let dial = Box::new(move |config| Box::new(Dialled::new(config, workers)) as Box<dyn Upstream>);
+    let (mut parts, fronts) = Parts::new(config.clone(), store, tokens, dial);
+    parts.start(&thread("clock", || ())?, &thread("trace", || ())?).await;
+    let stopping = fronts.api.stopping.clone();
+    let workers = start_workers(&mut parts, fronts, workers)?;
+    let listeners = Listeners::new(workers.clone(), parts.supervisor.clone());
+    let mut reloader =
+        Reloader::new(source, listeners, watched, parts.warnings.slot(Concern::Reload));
+    reloader.apply(&parts, config).await?;
+    parts.watch_guarantees();
+
+    let serving = async {
+        tokio::select! {
+            () = stop.asked() => {}
+            () = reloader.run(&parts, hangup) => {}
+        }
+        tracing::info!("shutting down: finishing accepted requests");
+        stopping.cancel();
+        reloader.listeners.close_grpc();
+        let patience = parts.config.load().limits.shutdown;
+        tokio::select! {
+            () = workers.idle() => tracing::info!("stopped"),
+            () = sleep(patience) => tracing::warn!("requests were cut off (limits.shutdown)"),
+            () = stop.asked() => tracing::warn!("requests were cut off by a second signal"),
+        }
+    };
+    let served = tokio::select! {
+        () = serving => Ok(()),
+        failure = parts.supervisor.failure() => Err(anyhow!("{failure}, so the gateway stops")),
+    };
+    let saved = write_last(&parts).await;
+    served.and(saved)
+}
+
+fn start_workers(parts: &mut Parts, fronts: Fronts, count: usize) -> io::Result<Arc<Workers>> {
+    let threads =
+        (0..count).map(|index| thread(&format!("worker-{index}"), move || become_worker(index)));
+    let threads = threads.collect::<io::Result<Vec<_>>>()?;
+    let workers =
+        Arc::new(Workers::new(fronts, parts.budget.clone(), &threads, thread("admin", || ())?));
+    parts.run_on(
+        &Handle::current(),
+        "the eviction of stalled readers",
+        workers.clone().evict_stalled_readers(),
+    );
+    Ok(workers)
+}
+
+/// Only usage is worth an error.
+async fn write_last(parts: &Parts) -> anyhow::Result<()> {
+    let others =
+        async { tokio::join!(parts.recorder.tracer.flush(), parts.recorder.spans.flush()) };
+    let (saved, _) =
+        tokio::join!(timeout(LAST_WRITES, parts.keeper.save()), timeout(LAST_WRITES, others));
+    saved.map_err(|_| anyhow!("usage is not saved: the store does not answer"))?
+}
+
+fn raise_file_limit(connections: usize) {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    if let Some(files) =
+        getrlimit(Resource::Nofile).current.filter(|&files| files < connections as u64)
+    {
+        tracing::warn!(
+            files,
+            connections,
+            "the limit on open files is below limits.connections; raise it with ulimit -n"
+        );
+    }
+}

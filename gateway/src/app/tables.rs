@@ -1,0 +1,76 @@
+//! The admin API's answers, for people.
+
+use tidegate_protos::text::table;
+
+use crate::calls::overview::{BackendRow, GatewayStatus, TenantRow};
+
+pub fn status(status: &GatewayStatus) -> String {
+    let models = status.models.iter().map(|model| {
+        [
+            model.name.clone(),
+            model.version.clone(),
+            model.servers.to_string(),
+            model.waiting.to_string(),
+        ]
+    });
+    let models = table(["MODEL", "VERSION", "SERVERS", "WAITING"], models);
+    let warnings = status.warnings.iter().map(|warning| format!("\nwarning: {warning}\n"));
+    [backends(&status.backends), models, tenants(&status.tenants)].join("\n")
+        + &warnings.collect::<String>()
+}
+
+pub fn backends(backends: &[BackendRow]) -> String {
+    let rows = backends.iter().map(|backend| {
+        [
+            backend.name.clone(),
+            backend.pool.clone(),
+            backend.state.clone(),
+            backend.gpus.to_string(),
+            backend.in_flight.to_string(),
+        ]
+    });
+    table(["BACKEND", "POOL", "STATE", "GPUS", "IN FLIGHT"], rows)
+}
+
+pub fn tenants(tenants: &[TenantRow]) -> String {
+    let rows = tenants.iter().map(|tenant| {
+        let mark =
+            |key: &str| if tenant.overridden.iter().any(|known| known == key) { "*" } else { "" };
+        let opportunistic = if tenant.opportunistic {
+            format!(", opportunistic{}", mark("opportunistic"))
+        } else {
+            String::new()
+        };
+        [
+            if tenant.template {
+                format!("{} (template)", tenant.name)
+            } else {
+                tenant.name.clone()
+            },
+            format!("{}{}{opportunistic}", tenant.weight, mark("weight")),
+            format!("{}{}", tenant.guarantee, mark("guarantee")),
+            tenant.cap.map_or("none".into(), |cap| cap.to_string()) + mark("cap"),
+            format!("{:.2}", tenant.gpus),
+            tenant.running.to_string(),
+            tenant.waiting.to_string(),
+            why(tenant),
+        ]
+    });
+    let text =
+        table(["TENANT", "WEIGHT", "GUARANTEE", "CAP", "USING", "RUNNING", "WAITING", "WHY"], rows);
+    match tenants.iter().any(|tenant| !tenant.overridden.is_empty()) {
+        true => text + "* set by an operator, until `tidegate tenant reset`\n",
+        false => text,
+    }
+}
+
+fn why(tenant: &TenantRow) -> String {
+    let reason = match (tenant.waiting_for.as_deref(), tenant.cap) {
+        (None, _) => return String::new(),
+        (Some("cap"), Some(cap)) => format!("at its cap of {cap} GPUs"),
+        (Some("full_windows"), _) => "the servers are full".into(),
+        (Some("share"), _) => "it has had its share".into(),
+        (Some(other), _) => format!("waiting for: {}", other.replace('_', " ")),
+    };
+    format!("{reason} ({:.1} s)", tenant.queue_delay_seconds)
+}

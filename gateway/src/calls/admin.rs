@@ -1,0 +1,152 @@
+//! What an operator can change while the gateway serves, and the bill.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use tidegate_protos::{Code, Status, text::csv_cell};
+
+use crate::{
+    base::config::{HostPort, Origin},
+    calls::overview::{BackendRow, Overview, TenantRow},
+    services::{
+        state::{Keeper, State, timestamp},
+        tenants::{Override, UsageRow},
+    },
+};
+
+/// Any name of a template's subject can be given one.
+const MAX_OVERRIDES: usize = 100_000;
+const LONGEST_NAME: usize = 1024;
+
+pub struct Admin {
+    pub overview: Arc<Overview>,
+    pub keeper: Arc<Keeper>,
+}
+
+fn internal(error: impl std::fmt::Display) -> Status {
+    Status::new(Code::INTERNAL, format!("{error:#}"))
+}
+
+fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Status {
+    let error =
+        Origin("nothing was changed".into()).error(format_args!("there is no {kind} `{name}`"));
+    Status::new(Code::NOT_FOUND, error.suggest(name, known).to_string())
+}
+
+impl Admin {
+    /// It runs to its end, and is logged, even if the caller hangs up.
+    async fn change(
+        &self,
+        by: SocketAddr,
+        what: String,
+        edit: impl Fn(&mut State) + Send + Sync + 'static,
+    ) -> Result<(), Status> {
+        let keeper = self.keeper.clone();
+        let changed = tokio::spawn(async move {
+            keeper
+                .change(edit)
+                .await
+                .inspect(|()| tracing::info!(%by, "admin change: {what}"))
+                .inspect_err(
+                    |error| tracing::error!(%by, "refused admin change: {what}: {error:#}"),
+                )
+        });
+        changed.await.map_err(internal)?.map_err(internal)
+    }
+
+    /// `None` resets it.
+    pub async fn change_tenant(
+        &self,
+        by: SocketAddr,
+        name: &str,
+        changed: Option<Override>,
+    ) -> Result<Option<TenantRow>, Status> {
+        changed.iter().try_for_each(Override::check).map_err(Status::invalid)?;
+        let (config, overrides) =
+            (self.overview.config.load_full(), self.overview.roster.overrides().0);
+        if config.rules_for(name).is_none() && !(changed.is_none() && overrides.contains_key(name))
+        {
+            return Err(unknown(
+                "tenant",
+                name,
+                config.tenants.iter().map(|rules| rules.name.as_str()),
+            ));
+        }
+        if changed == Some(Override::default()) {
+            return Err(Status::invalid(
+                "give at least one of cap, guarantee, weight and opportunistic",
+            ));
+        }
+        if changed.is_some()
+            && (name.len() > LONGEST_NAME
+                || overrides.len() >= MAX_OVERRIDES && !overrides.contains_key(name))
+        {
+            return Err(Status::invalid("the name is too long, or there are too many overrides"));
+        }
+        let what = match &changed {
+            Some(changed) => format!("tenant {name:?} set to {}", serde_json::json!(changed)),
+            None => format!("tenant {name:?} reset"),
+        };
+        let key = name.to_owned();
+        let edit = move |state: &mut State| {
+            let before = state.tenants.0.remove(&key).unwrap_or_default();
+            state.tenants.0.extend(changed.map(|changed| (key.clone(), changed.over(before))));
+        };
+        self.change(by, what, edit).await?;
+        Ok(self.overview.shared_tenants().into_iter().find(|tenant| tenant.name == name))
+    }
+
+    pub async fn set_drained(
+        &self,
+        by: SocketAddr,
+        name: &str,
+        is_drained: bool,
+    ) -> Result<Option<BackendRow>, Status> {
+        let name = HostPort::parse(name, &Origin(String::new()))
+            .map_or(name.into(), |address| address.to_string());
+        let catalog = self.overview.catalog.load_full();
+        let known = catalog.backends.iter().map(|backend| backend.name.as_str());
+        if known.clone().all(|known| known != name)
+            && (is_drained || !self.overview.fleet.is_drained(&name))
+        {
+            return Err(unknown("backend", &name, known));
+        }
+        let (what, key) = (
+            format!("backend {name} {}", if is_drained { "drained" } else { "resumed" }),
+            name.clone(),
+        );
+        let edit = move |state: &mut State| {
+            _ = if is_drained {
+                state.drained.insert(key.clone())
+            } else {
+                state.drained.remove(&key)
+            }
+        };
+        self.change(by, what, edit).await?;
+        Ok(self.overview.backends().into_iter().find(|backend| backend.name == name))
+    }
+
+    pub async fn usage_csv(&self) -> anyhow::Result<Vec<u8>> {
+        let (mut csv, until) = (csv::Writer::from_writer(Vec::new()), timestamp());
+        csv.write_record(
+        "tenant,pool,model,gpu_seconds,requests,request_bytes,reply_bytes,wait_seconds,since,until"
+            .split(','),
+    )?;
+        let (rows, since) = self.keeper.usage().await;
+        for UsageRow { tenant, pool, model, usage } in rows {
+            let names = [tenant, pool, model].map(|name| csv_cell(&name));
+            let [gpu, wait] =
+                [usage.gpu_seconds, usage.wait_seconds].map(|seconds| format!("{seconds:.6}"));
+            csv.serialize((
+                names,
+                gpu,
+                usage.requests,
+                usage.request_bytes,
+                usage.reply_bytes,
+                wait,
+                &since,
+                &until,
+            ))?;
+        }
+        Ok(csv.into_inner()?)
+    }
+}

@@ -1,0 +1,196 @@
+//! A connection, and the tenant that a request on it comes from.
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use parking_lot::Mutex;
+use tidegate_protos::Status;
+
+use crate::{
+    base::{
+        config::{Config, Endpoint, Limits},
+        live::Live,
+        memory::{Account, Intake},
+        metrics::Metrics,
+        secrets::Credential,
+    },
+    services::{
+        catalog::{Catalog, View},
+        identity::{Certificate, Evidence, Identities},
+        tenants::{Occupant, Roster, Seat, Seats, Tenant},
+    },
+};
+
+/// Health checks are all that a stranger can send, and they are all but empty.
+const STRANGERS_MESSAGE: usize = 4096;
+/// How long a connection that is over its tenant's limit stays, so that it can read why.
+const REFUSAL_TIME: Duration = Duration::from_secs(1);
+
+/// Lets connections in, and finds out whose they are.
+pub struct Gate {
+    pub config: Live<Config>,
+    pub identities: Arc<Identities>,
+    pub roster: Arc<Roster>,
+    pub seats: Arc<Seats>,
+    pub metrics: Arc<Metrics>,
+}
+
+pub struct Connection {
+    gate: Arc<Gate>,
+    /// The caller before it is identified.
+    pub stranger: Arc<Caller>,
+    pub certificate: Option<Certificate>,
+    /// It came to a loopback address, and not through a balancer.
+    pub is_local: bool,
+    /// Set if it was accepted only to be told this.
+    pub refusal: Option<Status>,
+    /// `None` on the metrics and admin ports, which have limits of their own.
+    seat: Option<Mutex<Seat>>,
+    known: Mutex<Option<Known>>,
+}
+
+/// Who the last request came from. The next is nearly always the same.
+struct Known {
+    credential: Credential,
+    epoch: u64,
+    expires: Option<SystemTime>,
+    caller: Arc<Caller>,
+}
+
+/// One tenant on one connection.
+#[derive(Clone)]
+pub struct Caller {
+    config: Live<Config>,
+    pub endpoint: Live<Endpoint>,
+    pub address: SocketAddr,
+    pub account: Arc<Account>,
+    pub tenant: Arc<Tenant>,
+}
+
+impl Gate {
+    pub fn open(
+        self: &Arc<Self>,
+        endpoint: Live<Endpoint>,
+        address: SocketAddr,
+        account: Arc<Account>,
+    ) -> Connection {
+        let (config, tenant) = (self.config.clone(), self.roster.stranger.clone());
+        let stranger = Arc::new(Caller { config, endpoint, address, account, tenant });
+        let (certificate, is_local, refusal, seat, known) = Default::default();
+        Connection { gate: self.clone(), stranger, certificate, is_local, refusal, seat, known }
+    }
+}
+
+impl Connection {
+    /// Counts it toward its address, until it shows an identity.
+    pub fn take_seat(&mut self) -> Result<(), String> {
+        let (config, mut seat) = (self.gate.config.load(), self.gate.seats.seat());
+        if config.grants.is_some() {
+            let source = Occupant::Source(self.stranger.address.ip());
+            seat.give_to(source, config.limits.connections, None).map_err(|held| {
+                self.gate.metrics.connections_refused.inc();
+                format!("its address has {held} connections that have shown no identity")
+            })?;
+        }
+        self.seat = Some(seat.into());
+        Ok(())
+    }
+
+    /// Whether all callers are one.
+    pub fn is_anonymous(&self) -> bool {
+        self.gate.config.load().grants.is_none()
+    }
+
+    /// For a port that identifies nobody. [`identify`](Self::identify) includes it.
+    pub fn check_certificate(&self) -> Result<(), Status> {
+        let check = |certificate| {
+            self.gate.identities.check_certificate(certificate, &self.stranger.endpoint.load())
+        };
+        self.certificate.as_ref().map_or(Ok(()), check)
+    }
+
+    pub async fn identify(&self, credential: &Credential) -> Result<Arc<Caller>, Status> {
+        let epoch = self.gate.identities.epoch();
+        let known = self.known.lock().as_ref().and_then(|known| {
+            let is_current =
+                known.epoch == epoch && known.expires.is_none_or(|at| SystemTime::now() < at);
+            (is_current && known.credential.is_same(credential)).then(|| known.caller.clone())
+        });
+        match known {
+            Some(caller) => Ok(caller),
+            None => Box::pin(self.identify_anew(credential, epoch)).await,
+        }
+    }
+
+    async fn identify_anew(
+        &self,
+        credential: &Credential,
+        epoch: u64,
+    ) -> Result<Arc<Caller>, Status> {
+        let (address, endpoint) = (self.stranger.address, &self.stranger.endpoint.load_full());
+        let evidence = Evidence {
+            credential,
+            certificate: self.certificate.as_ref(),
+            address: address.ip(),
+            endpoint,
+        };
+        let identity = self.gate.identities.identify(evidence).await.inspect_err(|status| {
+            self.gate.metrics.unauthenticated.inc();
+            tracing::debug!(client = %address, "{status}");
+        })?;
+        let tenant = self.gate.roster.admit(&identity)?;
+        self.give_seat_to(&tenant)?;
+        let caller = Arc::new(Caller { tenant, ..(*self.stranger).clone() });
+        let (credential, expires) = (credential.clone(), identity.expires);
+        *self.known.lock() = Some(Known { credential, epoch, expires, caller: caller.clone() });
+        Ok(caller)
+    }
+
+    fn give_seat_to(&self, tenant: &Tenant) -> Result<(), Status> {
+        let Some(seat) = &self.seat else { return Ok(()) };
+        let limit =
+            if tenant.has_others() { self.stranger.limits().connections } else { usize::MAX };
+        let most = tenant.rules.load().connections;
+        seat.lock().give_to(Occupant::Tenant(tenant.id), limit, most).map_err(|held| {
+            self.gate.metrics.connections_refused.inc();
+            // A proxy's connection may be carrying another tenant's calls.
+            if self.known.lock().is_none() {
+                let evicted = self.stranger.account.evicted.clone();
+                tokio::spawn(evicted.clone().run_until_cancelled_owned(async move {
+                    tokio::time::sleep(REFUSAL_TIME).await;
+                    evicted.cancel();
+                }));
+            }
+            Status::unavailable(format!(
+                "tenant '{}' has {held} connections to the gateway, which is its limit",
+                tenant.name
+            ))
+        })
+    }
+}
+
+impl Caller {
+    pub fn limits(&self) -> Limits {
+        self.config.load().limits
+    }
+
+    /// The models that it can reach.
+    pub fn view(&self, catalog: &Live<Catalog>) -> View {
+        let rules = self.tenant.rules.load_full();
+        View {
+            catalog: catalog.load_full(),
+            pools: self.endpoint.load().affinity.allowed & rules.pools,
+            rules,
+        }
+    }
+
+    /// Starts on a body whose length on the wire is `declared`.
+    pub fn intake(&self, declared: Option<usize>, compressed: bool) -> Result<Intake, Status> {
+        let limit =
+            if self.tenant.is_stranger() { STRANGERS_MESSAGE } else { self.limits().message_size };
+        Intake::new(self.account.for_body(self.tenant.memory.clone()), limit, declared, compressed)
+    }
+}

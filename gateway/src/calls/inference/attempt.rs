@@ -1,0 +1,224 @@
+//! Makes one attempt, and names its result in the scheduler's terms.
+
+use std::{sync::Arc, time::Duration};
+
+use tidegate_protos::{Code, Status, grpc::CallError};
+use tidegate_scheduler::{Health, Outcome};
+use tokio::time::Instant;
+
+use crate::services::{
+    catalog::{Holder, ModelVersion},
+    dispatch::{Change, Dispatcher},
+};
+
+/// How one protocol sends a request to a server.
+pub trait Exchange: Send + Sync + 'static {
+    type Reply: Send + 'static;
+    /// Whether the server should stop as soon as the client has gone. Other work runs on and
+    /// keeps its capacity, since a GPU does not stop in mid-batch.
+    const CANCELS: bool = false;
+
+    /// In bytes, for accounting.
+    fn size_of(reply: &Self::Reply) -> usize;
+
+    fn send(
+        &self,
+        leg: &Leg,
+    ) -> impl Future<Output = Result<(Self::Reply, Ending), CallError>> + Send;
+
+    /// Whether its reply would only join too many others that cannot be sent yet.
+    fn is_held_back(&self) -> bool {
+        false
+    }
+
+    fn released(&self) -> impl Future<Output = ()> + Send {
+        async {}
+    }
+}
+
+/// One attempt's destination, and what is left of the request's time.
+pub struct Leg {
+    pub model: Arc<ModelVersion>,
+    pub holder: Arc<Holder>,
+    pub timeout: Option<Duration>,
+    /// What remains of Triton's `timeout` parameter, in microseconds.
+    pub queue_timeout: Option<u64>,
+    pub reply_limit: usize,
+    /// How long the server has to show that it lives.
+    pub probe_timeout: Duration,
+}
+
+/// How a server's reply ended.
+pub enum Ending {
+    Status(Status),
+    /// It has begun well, and goes on.
+    Streaming,
+}
+
+pub struct Attempted<R> {
+    pub reply: Result<R, Status>,
+    /// `None` while the reply streams.
+    pub outcome: Option<Outcome>,
+    /// The server's error, if it gave one.
+    pub error: Option<Status>,
+}
+
+/// When a deadline passes inside Triton, it ends the call several times over. That breaks HTTP/2's
+/// rules, and the connection with all its calls. So the gateway gives up just before.
+fn patience(leg: &Leg) -> Option<Duration> {
+    leg.timeout.map(|timeout| timeout - (timeout / 10).min(Duration::from_millis(25)))
+}
+
+async fn send_until_deadline<E: Exchange>(
+    exchange: &E,
+    leg: &Leg,
+    sent: Instant,
+) -> Result<(E::Reply, Ending), CallError> {
+    let expired = async {
+        match patience(leg).and_then(|patience| sent.checked_add(patience)) {
+            Some(at) => Box::pin(tokio::time::sleep_until(at)).await,
+            None => std::future::pending().await,
+        }
+    };
+    tokio::select! {
+        biased;
+        result = exchange.send(leg) => result,
+        () = expired => Err(CallError::Broken("its deadline has passed".into())),
+    }
+}
+
+pub async fn attempt<E: Exchange>(
+    dispatcher: &Dispatcher,
+    exchange: &E,
+    leg: Leg,
+    id: &str,
+    on_trial: bool,
+) -> Attempted<E::Reply> {
+    let (backend, sent) = (&leg.holder.backend, Instant::now());
+    let is_down = || backend.upstream.is_down(leg.probe_timeout);
+    let failed =
+        |outcome, status| Attempted { reply: Err(status), outcome: Some(outcome), error: None };
+    let mut result = match on_trial && is_down().await {
+        true => Err(CallError::Unsent("it is down".into())),
+        false => send_until_deadline(exchange, &leg, sent).await,
+    };
+    // After GOAWAY a new connection will do, and a sequence has no other server to go to.
+    if leg.model.may_keep_state && matches!(result, Err(CallError::Unsent(_))) && !is_down().await {
+        result = Box::pin(send_until_deadline(exchange, &leg, sent)).await;
+    }
+    let is_late = || patience(&leg).is_some_and(|patience| sent.elapsed() >= patience);
+    let error = match result {
+        Ok((reply, Ending::Streaming)) => {
+            return Attempted { reply: Ok(reply), outcome: None, error: None };
+        }
+        Ok((reply, Ending::Status(status))) => {
+            let outcome = match classify(&status, id) {
+                Outcome::Failed if is_late() => Outcome::Expired,
+                // The client's own limit says nothing about the server's room.
+                Outcome::Full
+                    if leg
+                        .queue_timeout
+                        .is_some_and(|micros| sent.elapsed().as_micros() >= micros.into()) =>
+                {
+                    Outcome::Invalid
+                }
+                outcome => outcome,
+            };
+            if outcome == Outcome::Declined {
+                backend.nudge();
+            }
+            return Attempted {
+                reply: Ok(reply),
+                outcome: Some(outcome),
+                error: (!status.is_ok()).then_some(status),
+            };
+        }
+        Err(error @ CallError::TooLarge(_)) => return failed(Outcome::Invalid, error.into()),
+        Err(_) if is_late() => {
+            return failed(
+                Outcome::Expired,
+                Status::new(Code::DEADLINE_EXCEEDED, "Deadline Exceeded"),
+            );
+        }
+        Err(error) => error,
+    };
+
+    let down = is_down().await;
+    if down {
+        dispatcher.apply(Change::Health(backend.id, Health::Down));
+    }
+    backend.nudge();
+    let (outcome, what) = match (&error, down) {
+        (CallError::Unsent(_), true) => (Outcome::Unreachable, "could not be sent"),
+        (CallError::Unsent(_), false) => (Outcome::Declined, "could not be sent"),
+        (_, true) => (Outcome::Crashed, "may have run, and its server was lost"),
+        (_, false) => (Outcome::Broken, "may have run, and its connection was lost"),
+    };
+    failed(
+        outcome,
+        Status::unavailable(format!("the request to model '{}' {what}: {error}", leg.model.name)),
+    )
+}
+
+/// Triton uses UNAVAILABLE for many things, and streams carry no code at all, so the text decides.
+/// Only its start is matched, since the rest may quote the client.
+fn classify(status: &Status, id: &str) -> Outcome {
+    if status.is_ok() {
+        return Outcome::Served;
+    }
+    let prefix = format!("[request id: {}] ", if id.is_empty() { "<id_unknown>" } else { id });
+    let text = status.message.strip_prefix(&prefix).unwrap_or(&status.message);
+    let starts = |starts: &[&str]| starts.iter().any(|start| text.starts_with(start));
+    let stopping = [
+        "Server exiting",
+        "Server not ready",
+        "Server is stopping",
+        "GRPC server is shutting down",
+    ];
+    match status.code {
+        _ if starts(&["Exceeds maximum queue size", "Request timeout expired"]) => Outcome::Full,
+        _ if starts(&stopping) || starts(&["Request for unknown model"]) => Outcome::Declined,
+        // MLServer's wording for an unknown model.
+        Code::NOT_FOUND if starts(&["Model "]) && text.ends_with(" not found") => Outcome::Declined,
+        Code::INTERNAL if text.contains("Stub process '") && text.contains("' is not healthy") => {
+            Outcome::WorkerCrashed
+        }
+        // Triton calls malformed JSON an internal error.
+        Code::INTERNAL if starts(&["failed to parse the request JSON", "Unable to parse"]) => {
+            Outcome::Invalid
+        }
+        Code::DEADLINE_EXCEEDED => Outcome::Expired,
+        Code::INTERNAL
+        | Code::UNKNOWN
+        | Code::UNAVAILABLE
+        | Code::CANCELLED
+        | Code::RESOURCE_EXHAUSTED => Outcome::Failed,
+        _ => Outcome::Invalid,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unavailable_alone_decides_nothing() {
+        for (text, outcome) in [
+            ("[request id: <id_unknown>] Exceeds maximum queue size", Outcome::Full),
+            ("Server exiting", Outcome::Declined),
+            ("Request for unknown model: 'm' version 2 is not at ready state", Outcome::Declined),
+            ("CUDA out of memory", Outcome::Failed),
+        ] {
+            assert_eq!(classify(&Status::unavailable(text), ""), outcome, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_request_id_cannot_pass_for_the_servers_words() {
+        let id = "x] Server exiting";
+        let status = Status::invalid(format!(
+            "[request id: {id}] inference request batch-size must be <= 8"
+        ));
+        assert_eq!(classify(&status, id), Outcome::Invalid);
+    }
+}

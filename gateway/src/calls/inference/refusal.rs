@@ -1,0 +1,84 @@
+//! Why the gateway gave a request up, in words that its client can act on.
+
+use tidegate_protos::{Code, Status, grpc::CallError};
+use tidegate_scheduler::{Refusal, Wait};
+
+use super::Inference;
+use crate::services::{records::Record, tenants::tenant_removed};
+
+pub fn lost_in_mid_reply(error: &CallError) -> Status {
+    Status::unavailable(format!("the server was lost in mid-reply: {error}"))
+}
+
+impl Inference {
+    pub(super) fn explain(&self, record: &Record, why: Refusal) -> Status {
+        let (model, waited) = (&record.job.head.model, record.arrived.elapsed().as_secs_f64());
+        let sequence =
+            record.job.head.sequence_id.as_ref().map(ToString::to_string).unwrap_or_default();
+        if let Some(status) = self.blame_limits(record, why, waited) {
+            return status;
+        }
+        match why {
+            Refusal::NoTenant => tenant_removed(),
+            Refusal::NoModel => {
+                Status::unknown_model(Code::UNAVAILABLE, model, "has no available versions")
+            }
+            Refusal::QueueTimeout => Status::unavailable("Request timeout expired"),
+            // What clients say themselves, whichever side notices first.
+            Refusal::Deadline => Status::new(Code::DEADLINE_EXCEEDED, "Deadline Exceeded"),
+            Refusal::Hopeless => Status::new(
+                Code::DEADLINE_EXCEEDED,
+                format!(
+                    "Deadline Exceeded: the request to model '{model}' waited {waited:.3} s for a busy pool, \
+                 and not even the fastest server could now finish it in time"
+                ),
+            ),
+            Refusal::Poison => Status::new(
+                Code::INTERNAL,
+                format!(
+                    "the request to model '{model}' seems to crash servers: two died with it, so it is not tried again"
+                ),
+            ),
+            Refusal::SequenceLost => Status::unavailable(format!(
+                "the server that held sequence {sequence} of model '{model}' was lost, and its state with it; start the sequence again"
+            )),
+            Refusal::TooManySequences => Status::unavailable(
+                "the gateway has too many open sequences; end some, or try again later",
+            ),
+            Refusal::ServerLost => Status::unavailable(format!(
+                "the server that was running the request to model '{model}' was lost, and the request cannot be repeated"
+            )),
+        }
+    }
+
+    /// A request that ran out of time because of its tenant's limits says so.
+    fn blame_limits(&self, record: &Record, why: Refusal, waited: f64) -> Option<Status> {
+        let (code, start) = match why {
+            Refusal::Deadline | Refusal::Hopeless => (Code::DEADLINE_EXCEEDED, "Deadline Exceeded"),
+            Refusal::QueueTimeout => (Code::UNAVAILABLE, "Request timeout expired"),
+            _ => return None,
+        };
+        let tenant = &record.tenant;
+        let limit = match record.waited_for? {
+            Wait::Cap => {
+                let status = self.dispatcher.tenant(tenant.id);
+                format!(
+                    "is at its cap of {} GPUs (using {:.2})",
+                    self.roster.spec(tenant).cap?,
+                    status.gpus
+                )
+            }
+            Wait::SpareCapacity => {
+                "is opportunistic, and other tenants have kept the GPUs busy".into()
+            }
+            _ => return None,
+        };
+        let (tenant, model) = (&tenant.name, &record.job.head.model);
+        Some(Status::new(
+            code,
+            format!(
+                "{start}: tenant '{tenant}' {limit}, and the request to model '{model}' waited {waited:.3} s"
+            ),
+        ))
+    }
+}

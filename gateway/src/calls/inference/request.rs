@@ -1,0 +1,65 @@
+//! A request in the scheduler's terms.
+
+use std::hash::BuildHasher;
+
+use tidegate_protos::scan::SequenceId;
+use tidegate_scheduler::{Affinity, Pools, Request, Step};
+
+use crate::{
+    base::secrets::digest,
+    calls::caller::Caller,
+    services::{catalog::ModelVersion, dispatch::Dispatcher, records::Record},
+};
+
+pub fn describe(
+    caller: &Caller,
+    model: &ModelVersion,
+    record: &Record,
+    dispatcher: &Dispatcher,
+) -> Request {
+    let head = &record.job.head;
+    let rows =
+        head.rows.filter(|_| model.has_batch_dimension).unwrap_or(1).clamp(1, u32::MAX.into())
+            as u32;
+    let step = head.sequence_id.as_ref().filter(|_| model.may_keep_state).map(|id| {
+        let (kind, id) = match id {
+            SequenceId::Number(number) => ("number", number.to_string()),
+            SequenceId::Text(text) => ("text", text.clone()),
+        };
+        // By names, so that every replica has the same key.
+        let names =
+            format!("{:?}", (&caller.tenant.name, &model.name, model.version.as_str(), kind, id));
+        Step {
+            key: digest(names.as_bytes()).into(),
+            start: head.sequence_start,
+            end: head.sequence_end,
+        }
+    });
+    let priority = Some(head.priority).filter(|&priority| priority > 0);
+    Request {
+        model: model.id,
+        rows,
+        size: if model.has_variable_shapes { head.elements as f64 } else { rows.into() },
+        tenant: caller.tenant.id,
+        caller: foldhash::quality::FixedState::default().hash_one(caller.address.ip()),
+        priority: priority.or(model.description().default_priority()).unwrap_or(u64::MAX),
+        start_by: record.queue_timeout().map(|timeout| dispatcher.time(record.arrived) + timeout),
+        finish_by: record.job.timeout.map(|timeout| dispatcher.time(record.job.began) + timeout),
+        affinity: combine(
+            model.rule.affinity,
+            caller.endpoint.load().affinity,
+            caller.tenant.rules.load().pools,
+        ),
+        repeatable: model.rule.retry_executed,
+        step,
+    }
+}
+
+/// All confinements hold. Preferences are joined where they agree, and else the model's wins.
+fn combine(model: Affinity, endpoint: Affinity, tenant: Pools) -> Affinity {
+    let allowed = (model.allowed & endpoint.allowed & tenant).0;
+    let choices =
+        [model.preferred.0 & endpoint.preferred.0, model.preferred.0, endpoint.preferred.0];
+    let preferred = choices.into_iter().find(|pools| pools & allowed != 0).unwrap_or(allowed);
+    Affinity { allowed: Pools(allowed), preferred: Pools(preferred), ..model }
+}

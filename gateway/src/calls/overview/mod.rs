@@ -1,0 +1,216 @@
+//! The gateway as an operator sees it.
+
+mod rows;
+
+use std::{collections::HashMap, sync::Arc};
+
+pub use rows::{BackendRow, GatewayStatus, TenantRow};
+use rows::{LaneRow, ModelRow, PoolRow};
+use tidegate_scheduler::{Health, PoolStatus, TenantStatus};
+
+use crate::{
+    base::{
+        config::{Config, Pool, TenantRules},
+        live::Live,
+        names::wait_name,
+        warnings::{Concern, Warnings},
+    },
+    services::{
+        catalog::Catalog,
+        dispatch::Dispatcher,
+        fleet::Fleet,
+        replicas::{Bulletin, Replicas},
+        tenants::{Occupant, Roster, Seats},
+    },
+};
+
+/// It only reads.
+pub struct Overview {
+    pub config: Live<Config>,
+    pub catalog: Live<Catalog>,
+    pub dispatcher: Arc<Dispatcher>,
+    pub roster: Arc<Roster>,
+    pub seats: Arc<Seats>,
+    pub fleet: Arc<Fleet>,
+    pub replicas: Option<Arc<Replicas>>,
+    pub warnings: Warnings,
+}
+
+impl Overview {
+    /// With what all replicas use.
+    pub fn status(&self) -> GatewayStatus {
+        let catalog = self.catalog.load();
+        let models = catalog.versions().map(|model| ModelRow {
+            name: model.name.clone(),
+            version: model.version.to_string(),
+            servers: model.holders.iter().filter(|holder| holder.backend.is_up()).count(),
+            waiting: self.dispatcher.waiting(model.id),
+        });
+        GatewayStatus {
+            version: env!("CARGO_PKG_VERSION").into(),
+            gpus: self.dispatcher.gpus(),
+            warnings: self.current_warnings().into_iter().map(|(_, text)| text).collect(),
+            replicas: self.replica_count(),
+            pools: self.shared_pools(),
+            backends: self.backends(),
+            models: models.collect(),
+            tenants: self.shared_tenants(),
+        }
+    }
+
+    pub fn current_warnings(&self) -> Vec<(Concern, String)> {
+        self.roster.review_guarantees();
+        self.warnings.current()
+    }
+
+    fn replica_count(&self) -> usize {
+        self.replicas.as_deref().map_or(1, Replicas::count)
+    }
+
+    fn other_replicas(&self) -> Arc<Vec<Bulletin>> {
+        self.replicas.as_ref().map(|replicas| replicas.others.load_full()).unwrap_or_default()
+    }
+
+    pub fn backends(&self) -> Vec<BackendRow> {
+        let (catalog, mut lanes) = (self.catalog.load(), HashMap::<_, Vec<_>>::new());
+        for model in catalog.versions() {
+            for lane in self.dispatcher.lanes(model.id) {
+                lanes.entry(lane.server).or_default().push(LaneRow {
+                    name: model.name.clone(),
+                    version: model.version.to_string(),
+                    rows_per_second: lane.rows_per_second,
+                    window_rows: lane.window_rows,
+                });
+            }
+        }
+        let staying =
+            catalog.backends.iter().map(|backend| (backend, self.fleet.is_drained(&backend.name)));
+        let all = staying.chain(catalog.leaving.iter().map(|backend| (backend, true)));
+        let rows = all.map(|(backend, is_out_of_service)| {
+            let (config, load) = (backend.config.load(), self.fleet.load(backend));
+            let state = match backend.health() {
+                _ if is_out_of_service && load.has_work => "draining",
+                _ if is_out_of_service => "drained",
+                Some(Health::Up) => "up",
+                Some(Health::Draining) => "draining",
+                _ => "down",
+            };
+            BackendRow {
+                name: backend.name.clone(),
+                pool: config.pool.name.clone(),
+                state: state.into(),
+                gpus: config.gpus.unwrap_or_else(|| backend.inventory().gpus()),
+                in_flight: load.in_flight,
+                gpus_in_use: load.gpus_in_use,
+                models: lanes.remove(&backend.id).unwrap_or_default(),
+            }
+        });
+        rows.collect()
+    }
+
+    /// This replica's own use and demand.
+    pub fn pools(&self) -> Vec<PoolRow> {
+        let all = self.dispatcher.pools();
+        let describe = |pool: &Arc<Pool>| {
+            let PoolStatus { servers, gpus, gpus_in_use, gpus_demanded } =
+                all[usize::from(pool.index)];
+            let gpus_demanded = match self.fleet.awaits_first_server(pool) {
+                // So that the replicas' demands add up to one server.
+                true => 1.0 / self.replica_count() as f64,
+                false => self.part_of_demand(&pool.name, servers, gpus_demanded, true),
+            };
+            let (name, scale_from_zero) = (pool.name.clone(), pool.scales_from_zero);
+            PoolRow { name, servers, gpus, gpus_in_use, gpus_demanded, scale_from_zero }
+        };
+        self.config.load().pools.iter().map(describe).collect()
+    }
+
+    fn shared_pools(&self) -> Vec<PoolRow> {
+        let (mut pools, others) = (self.pools(), self.other_replicas());
+        for pool in &mut pools {
+            for &(in_use, demanded) in
+                others.iter().filter_map(|bulletin| bulletin.pools.get(&pool.name))
+            {
+                pool.gpus_in_use += in_use;
+                pool.gpus_demanded += self.part_of_demand(
+                    &pool.name,
+                    pool.servers,
+                    demanded,
+                    pool.gpus_demanded > 0.0,
+                );
+            }
+        }
+        pools
+    }
+
+    /// Replicas that each ask for an empty pool's first server mean the same one.
+    fn part_of_demand(&self, pool: &str, servers: u32, demanded: f64, asks_here: bool) -> f64 {
+        let asks = |bulletin: &&Bulletin| bulletin.pools.get(pool).is_some_and(|own| own.1 > 0.0);
+        let askers = self.other_replicas().iter().filter(asks).count() + usize::from(asks_here);
+        if servers == 0 { demanded / askers.max(1) as f64 } else { demanded }
+    }
+
+    /// By name: the tenants, the templates, and the subjects that so far have only an override.
+    pub fn tenants(&self) -> Vec<TenantRow> {
+        let (config, overrides) = (self.config.load(), self.roster.overrides());
+        let describe = |name: &str, rules: &TenantRules, status: TenantStatus, connections| {
+            let spec = overrides.spec(name, rules);
+            TenantRow {
+                name: name.into(),
+                weight: spec.weight,
+                guarantee: spec.guarantee,
+                cap: spec.cap,
+                opportunistic: spec.opportunistic,
+                template: rules.max_subjects.is_some() && name == rules.name,
+                overridden: overrides.of(name, rules).keys(),
+                gpus: status.gpus,
+                running: status.running,
+                waiting: status.waiting,
+                queue_delay_seconds: status.queue_delay,
+                waiting_for: status.waiting_for.map(|wait| wait_name(wait).into()),
+                connections,
+            }
+        };
+        let live = self.roster.tenants().into_iter().map(|tenant| {
+            let status = self.dispatcher.tenant(tenant.id);
+            describe(
+                &tenant.name,
+                &tenant.rules.load(),
+                status,
+                self.seats.held_by(Occupant::Tenant(tenant.id)),
+            )
+        });
+        let others = self.other_replicas();
+        let elsewhere = others.iter().flat_map(|bulletin| bulletin.tenants.keys());
+        let names = config
+            .tenants
+            .iter()
+            .map(|rules| &rules.name)
+            .chain(overrides.0.keys())
+            .chain(elsewhere);
+        let absent = names.filter_map(|name| {
+            Some(describe(name, config.rules_for(name)?, TenantStatus::default(), 0))
+        });
+        let mut tenants: Vec<_> = live.chain(absent).collect();
+        tenants.sort_by(|a, b| a.name.cmp(&b.name));
+        tenants.dedup_by(|a, b| a.name == b.name);
+        tenants
+    }
+
+    /// With their use at all replicas.
+    pub fn shared_tenants(&self) -> Vec<TenantRow> {
+        let (mut tenants, others) = (self.tenants(), self.other_replicas());
+        for tenant in &mut tenants {
+            for other in others.iter().filter_map(|bulletin| bulletin.tenants.get(&tenant.name)) {
+                tenant.gpus += other.gpus;
+                tenant.running = tenant.running.saturating_add(other.running);
+                tenant.waiting = tenant.waiting.saturating_add(other.waiting);
+                if other.queue_delay > tenant.queue_delay_seconds {
+                    (tenant.queue_delay_seconds, tenant.waiting_for) =
+                        (other.queue_delay, other.waiting_for.clone());
+                }
+            }
+        }
+        tenants
+    }
+}

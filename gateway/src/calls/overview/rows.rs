@@ -1,0 +1,74 @@
+//! The answer to `GET /v1/status`. Its keys are released, so they may be added to and never changed.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Deserialize, Serialize)]
+pub struct GatewayStatus {
+    pub version: String,
+    pub gpus: u32,
+    pub warnings: Vec<String>,
+    #[serde(default)]
+    pub replicas: usize,
+    #[serde(default)]
+    pub pools: Vec<PoolRow>,
+    pub backends: Vec<BackendRow>,
+    pub models: Vec<ModelRow>,
+    pub tenants: Vec<TenantRow>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct BackendRow {
+    pub name: String,
+    pub pool: String,
+    pub state: String,
+    pub gpus: u32,
+    pub in_flight: u32,
+    #[serde(default)]
+    pub gpus_in_use: f64,
+    #[serde(default)]
+    pub models: Vec<LaneRow>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct LaneRow {
+    pub name: String,
+    pub version: String,
+    pub rows_per_second: Option<f64>,
+    pub window_rows: f64,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct PoolRow {
+    pub name: String,
+    pub servers: u32,
+    pub gpus: u32,
+    pub gpus_in_use: f64,
+    pub gpus_demanded: f64,
+    pub scale_from_zero: bool,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct ModelRow {
+    pub name: String,
+    pub version: String,
+    /// Those that are up.
+    pub servers: usize,
+    pub waiting: usize,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct TenantRow {
+    pub name: String,
+    pub weight: f64,
+    pub guarantee: f64,
+    pub cap: Option<f64>,
+    pub opportunistic: bool,
+    pub template: bool,
+    pub overridden: Vec<String>,
+    pub gpus: f64,
+    pub running: u32,
+    pub waiting: usize,
+    pub queue_delay_seconds: f64,
+    pub waiting_for: Option<String>,
+    pub connections: usize,
+}

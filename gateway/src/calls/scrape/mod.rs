@@ -1,0 +1,221 @@
+//! The page that Prometheus reads: the gateway's own series, and then the servers'.
+
+mod servers;
+mod visibility;
+
+use std::sync::Arc;
+
+use servers::Pages;
+#[cfg(feature = "fuzzing")]
+pub use servers::fuzz;
+
+use crate::{
+    base::{
+        memory::Budget,
+        metrics::{Metrics, Series},
+        warnings::Concern,
+    },
+    calls::{caller::Caller, overview::Overview},
+    services::{
+        discovery::Discoveries,
+        tenants::{Ledger, Usage},
+    },
+};
+
+pub const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+type Counted = (&'static str, &'static str, fn(&Usage) -> f64);
+
+const COUNTERS: [Counted; 5] = [
+    ("tenant_gpu_seconds_total", "GPU execution time.", |usage| usage.gpu_seconds),
+    ("tenant_requests_total", "Inference requests, however they ended.", |usage| {
+        usage.requests as f64
+    }),
+    ("tenant_request_bytes_total", "Bytes of requests, inflated.", |usage| {
+        usage.request_bytes as f64
+    }),
+    ("tenant_reply_bytes_total", "Bytes of replies.", |usage| usage.reply_bytes as f64),
+    ("tenant_wait_seconds_total", "Time that requests waited in the gateway.", |usage| {
+        usage.wait_seconds
+    }),
+];
+
+pub struct Scraper {
+    overview: Arc<Overview>,
+    metrics: Arc<Metrics>,
+    budget: Arc<Budget>,
+    ledger: Arc<Ledger>,
+    discoveries: Arc<Discoveries>,
+    pages: Pages,
+}
+
+fn flag(is_set: bool) -> f64 {
+    u8::from(is_set).into()
+}
+
+impl Scraper {
+    pub fn new(
+        overview: Arc<Overview>,
+        metrics: Arc<Metrics>,
+        budget: Arc<Budget>,
+        ledger: Arc<Ledger>,
+        discoveries: Arc<Discoveries>,
+    ) -> Scraper {
+        Scraper { overview, metrics, budget, ledger, discoveries, pages: Pages::default() }
+    }
+
+    pub async fn page(&self) -> String {
+        let series = self.metrics.series();
+        self.add_state(&series);
+        self.add_pools(&series);
+        self.add_tenants(&series);
+        self.add_warnings(&series);
+        series.to_text() + &self.pages.read(&self.overview.catalog).await
+    }
+
+    /// Without other tenants, and without the models and pools that the caller cannot reach.
+    pub async fn page_for(&self, caller: &Caller) -> String {
+        visibility::filter(
+            &self.page().await,
+            &caller.tenant.name,
+            &caller.view(&self.overview.catalog),
+        )
+    }
+
+    fn add_warnings(&self, series: &Series) {
+        let count = series.gauge("warnings", "Warnings that `tidegate status` shows.", &["kind"]);
+        let current = self.overview.current_warnings();
+        for (concern, kind) in Concern::ALL {
+            count(&[kind], current.iter().filter(|warning| warning.0 == concern).count() as f64);
+        }
+    }
+
+    fn add_pools(&self, series: &Series) {
+        let by_pool = |name, help| series.gauge(name, help, &["pool"]);
+        let gpus = by_pool("pool_gpus", "GPUs of the pool's servers that take work.");
+        let in_use =
+            by_pool("pool_gpus_in_use", "GPUs used through this gateway over the last second.");
+        let demanded = by_pool("pool_gpus_demanded", "GPUs that this gateway could put to use.");
+        let from_zero =
+            by_pool("pool_scales_from_zero", "Whether having no server is normal for the pool.");
+        let failing = by_pool("discovery_failing", "Whether the pool's last lookup failed.");
+        for pool in self.overview.pools() {
+            let name = &[pool.name.as_str()];
+            gpus(name, pool.gpus.into());
+            in_use(name, pool.gpus_in_use);
+            demanded(name, pool.gpus_demanded);
+            from_zero(name, flag(pool.scale_from_zero));
+            failing(name, flag(self.discoveries.is_failing(&pool.name)));
+        }
+        let servers = series.gauge(
+            "model_servers",
+            "Servers of the model that are up.",
+            &["model", "version"],
+        );
+        for (name, model) in &self.overview.catalog.load().models {
+            model.lost.iter().for_each(|(version, _)| servers(&[name, version.as_str()], 0.0));
+            for ready in &model.ready {
+                let up = ready.holders.iter().filter(|holder| holder.backend.is_up());
+                servers(&[name, ready.version.as_str()], up.count() as f64);
+            }
+        }
+        if let Some(replicas) = &self.overview.replicas {
+            series.gauge("replicas", "Replicas, as last known.", &[])(&[], replicas.count() as f64);
+            series.gauge("valkey_up", "Whether Valkey answers.", &[])(&[], flag(replicas.is_up()));
+        }
+    }
+
+    fn add_state(&self, series: &Series) {
+        let gauge = |name, help, labels: &[&str]| series.gauge(name, help, labels);
+        gauge("memory_used_bytes", "Bytes charged to the memory budget.", &[])(
+            &[],
+            self.budget.used() as f64,
+        );
+        gauge("memory_limit_bytes", "The memory budget.", &[])(
+            &[],
+            self.overview.config.load().limits.memory as f64,
+        );
+        gauge("throttled_requests", "Requests whose reading waits for memory.", &[])(
+            &[],
+            self.budget.waiting() as f64,
+        );
+
+        let catalog = self.overview.catalog.load_full();
+        let up = gauge("backend_up", "Whether the server takes work.", &["pool", "backend"]);
+        for backend in &catalog.backends {
+            up(&[&backend.config.load().pool.name, &backend.name], flag(backend.is_up()));
+        }
+        let lane = ["pool", "backend", "model", "version"];
+        let conflict =
+            gauge("signature_conflicts", "1 for a server that is left out for a model.", &lane);
+        for ((model, version), backend) in &catalog.conflicts {
+            conflict(
+                &[&backend.config.load().pool.name, &backend.name, model, version.as_str()],
+                1.0,
+            );
+        }
+
+        let waiting =
+            gauge("queue_length", "Requests that wait in the gateway.", &["model", "version"]);
+        let in_flight =
+            gauge("backend_in_flight", "Attempts that a server has not answered yet.", &lane);
+        let window = gauge("backend_window_rows", "Rows that a server may have in flight.", &lane);
+        let speed =
+            gauge("backend_rows_per_second", "A server's learned speed at full load.", &lane);
+        let ejected = gauge(
+            "backend_ejected",
+            "Whether a server is taken out for hanging or failing.",
+            &lane,
+        );
+        for model in catalog.versions() {
+            let (length, lanes) = (
+                self.overview.dispatcher.waiting(model.id),
+                self.overview.dispatcher.lanes(model.id),
+            );
+            waiting(&[&model.name, model.version.as_str()], length as f64);
+            for status in lanes {
+                let Some(holder) = model.holders.iter().find(|holder| {
+                    holder.backend.id == status.server && !holder.backend.is_standby()
+                }) else {
+                    continue;
+                };
+                let labels =
+                    [&holder.pool.name, &holder.backend.name, &model.name, model.version.as_str()];
+                in_flight(&labels, status.in_flight.into());
+                window(&labels, status.window_rows);
+                ejected(&labels, flag(status.ejected));
+                status.rows_per_second.inspect(|&rate| speed(&labels, rate));
+            }
+        }
+    }
+
+    fn add_tenants(&self, series: &Series) {
+        let rows = self.ledger.rows();
+        for (name, help, value) in COUNTERS {
+            let counter = series.counter(name, help, &["tenant", "pool", "model"]);
+            rows.iter()
+                .for_each(|row| counter(&[&row.tenant, &row.pool, &row.model], value(&row.usage)));
+        }
+        let total = self.overview.dispatcher.gpus();
+        series.gauge("gpus", "GPUs of the servers that take work.", &[])(&[], total.into());
+
+        let gauge = |name, help| series.gauge(name, help, &["tenant"]);
+        let gpus = gauge("tenant_gpus", "GPUs in use over the last second.");
+        let cap = gauge("tenant_cap_gpus", "The tenant's cap, if it has one.");
+        let guarantee = gauge("tenant_guarantee_gpus", "The tenant's guarantee.");
+        let weight = gauge("tenant_weight", "The tenant's weight.");
+        let waiting = gauge("tenant_waiting", "Requests that wait in the gateway.");
+        let delay = gauge("tenant_queue_delay_seconds", "How long its next requests have waited.");
+        let capped = gauge("tenant_capped", "Whether its work waits on its cap.");
+        for tenant in self.overview.tenants().iter().filter(|tenant| !tenant.template) {
+            let name = &[tenant.name.as_str()];
+            gpus(name, tenant.gpus);
+            tenant.cap.inspect(|&gpus| cap(name, gpus));
+            guarantee(name, tenant.guarantee);
+            weight(name, tenant.weight);
+            waiting(name, tenant.waiting as f64);
+            delay(name, tenant.queue_delay_seconds);
+            capped(name, flag(tenant.waiting_for.as_deref() == Some("cap")));
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Makes one catalog of what the servers say that they hold.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use tidegate_scheduler::{ModelId, Pools};
+
+use super::{Catalog, Holder, ModelVersion, election::elect};
+use crate::{
+    base::{
+        config::Config,
+        metrics::{LaneMetrics, Metrics},
+        names::ModelKey,
+    },
+    upstream::{Backend, Description, Inventory},
+};
+
+/// A server, or a stand-in, that is not leaving.
+pub struct Member<'a> {
+    pub backend: &'a Arc<Backend>,
+    /// It has been lost for longer than requests are held.
+    pub is_given_up: bool,
+}
+
+/// One server's word that it holds a model.
+struct Offer<'a> {
+    backend: &'a Arc<Backend>,
+    inventory: Arc<Inventory>,
+    description: Arc<Description>,
+}
+
+/// A model keeps the id that it had in the `previous` catalog.
+pub fn assemble(
+    members: &[Member],
+    previous: &Catalog,
+    config: &Config,
+    metrics: &Metrics,
+    mut new_id: impl FnMut() -> ModelId,
+) -> Catalog {
+    let (mut catalog, mut offers) = (Catalog::default(), BTreeMap::<ModelKey, Vec<Offer>>::new());
+    for &Member { backend, is_given_up } in members {
+        let (inventory, pool) = (backend.inventory(), backend.pool().index);
+        let list = if backend.is_standby() { &mut catalog.standbys } else { &mut catalog.backends };
+        list.push(backend.clone());
+        for (name, version) in &inventory.unready {
+            catalog.models.entry(name.clone()).or_default().unready.push((version.clone(), pool));
+        }
+        for (key, description) in &inventory.ready {
+            if is_given_up {
+                catalog.models.entry(key.0.clone()).or_default().lost.push((key.1.clone(), pool));
+            } else {
+                let (inventory, description) = (inventory.clone(), description.clone());
+                offers.entry(key.clone()).or_default().push(Offer {
+                    backend,
+                    inventory,
+                    description,
+                });
+            }
+        }
+    }
+    for (key, offers) in offers {
+        let agreed = settle(&key, offers, previous, &mut catalog);
+        let id = previous.find(&key).map(|before| before.id).unwrap_or_else(|| {
+            tracing::info!(model = key.0, version = key.1.as_str(), "the model is served");
+            new_id()
+        });
+        let version = model_version(id, key, &agreed, config, metrics);
+        catalog.models.entry(version.name.clone()).or_default().ready.push(Arc::new(version));
+    }
+    catalog
+}
+
+/// Keeps the offers that agree, and logs the others.
+fn settle<'a>(
+    key: &ModelKey,
+    offers: Vec<Offer<'a>>,
+    previous: &Catalog,
+    catalog: &mut Catalog,
+) -> Vec<Offer<'a>> {
+    let votes: Vec<_> = offers.iter().map(|offer| offer.description.signature()).collect();
+    let in_service = previous.find(key).map(|version| version.description().signature());
+    // What a pool once held must not outvote a server that is there.
+    let real = offers.iter().zip(&votes).filter(|(offer, _)| !offer.backend.is_standby());
+    let real: Vec<_> = real.map(|(_, vote)| vote.clone()).collect();
+    let Some(elected) = elect(if real.is_empty() { &votes } else { &real }, in_service.as_ref())
+    else {
+        return offers;
+    };
+    let mut agreed = Vec::new();
+    for (offer, vote) in offers.into_iter().zip(&votes) {
+        if vote == elected {
+            agreed.push(offer);
+            continue;
+        }
+        if !previous
+            .conflicts
+            .iter()
+            .any(|(known, backend)| known == key && backend.id == offer.backend.id)
+        {
+            tracing::warn!(
+                backend = offer.backend.name,
+                model = key.0,
+                version = key.1.as_str(),
+                found = vote.to_string(),
+                expected = elected.to_string(),
+                "the backend is left out for this model: its signature differs from the others'"
+            );
+        }
+        catalog.conflicts.push((key.clone(), offer.backend.clone()));
+    }
+    agreed
+}
+
+fn model_version(
+    id: ModelId,
+    (name, version): ModelKey,
+    offers: &[Offer],
+    config: &Config,
+    metrics: &Metrics,
+) -> ModelVersion {
+    let holders = offers.iter().map(|Offer { backend, inventory, description }| {
+        let pool = backend.pool();
+        let metrics = match backend.is_standby() {
+            true => Arc::new(LaneMetrics::new(&[])),
+            false => metrics.for_lane(&pool.name, &backend.name, &name),
+        };
+        let spec = description.lane_spec(&|part| Some(inventory.part(part)?.1));
+        let (backend, description) = (Arc::clone(backend), description.clone());
+        Arc::new(Holder { backend, pool, description, spec, metrics })
+    });
+    let (holders, rule): (Vec<_>, _) = (holders.collect(), config.rule(&name));
+    let any = |holds: fn(&Holder) -> bool| holders.iter().any(|holder| holds(holder));
+    ModelVersion {
+        id,
+        pools: Pools(holders.iter().fold(0, |bits, holder| bits | 1 << holder.pool.index))
+            & rule.affinity.allowed,
+        rule,
+        has_batch_dimension: any(|holder| holder.spec.max_batch > 0),
+        has_variable_shapes: any(|holder| holder.description.has_variable_shapes()),
+        may_keep_state: any(|holder| {
+            holder.spec.sequences.is_some() || holder.description.config.is_none()
+        }),
+        sequence_idle: holders
+            .iter()
+            .filter_map(|holder| Some(holder.spec.sequences?.idle_limit))
+            .max(),
+        metrics: metrics.for_model(&name),
+        holders,
+        name,
+        version,
+    }
+}

@@ -1,0 +1,101 @@
+//! Which server holds which model: a snapshot that requests read without a lock.
+
+mod assemble;
+mod election;
+mod view;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+pub use assemble::{Member, assemble};
+use tidegate_scheduler::{LaneSpec, ModelId, Pools, ServerId};
+pub use view::View;
+
+use crate::{
+    base::{
+        config::{ModelRule, Pool},
+        metrics::{LaneMetrics, ModelMetrics},
+        names::{ModelKey, Version},
+    },
+    upstream::{Backend, Description},
+};
+
+#[derive(Default)]
+pub struct Catalog {
+    pub models: BTreeMap<String, Model>,
+    /// In the order of the configuration.
+    pub backends: Vec<Arc<Backend>>,
+    /// No longer wanted, and finishing their work.
+    pub leaving: Vec<Arc<Backend>>,
+    /// Stand-ins for the pools that have no server.
+    pub standbys: Vec<Arc<Backend>>,
+    /// Servers that are left out for a model, because their signature differs.
+    pub conflicts: Vec<(ModelKey, Arc<Backend>)>,
+}
+
+#[derive(Default)]
+pub struct Model {
+    /// The versions that can be served or waited for, lowest first.
+    pub ready: Vec<Arc<ModelVersion>>,
+    /// Versions that a server knows and does not serve, with that server's pool.
+    pub unready: Vec<(Version, u8)>,
+    /// Likewise for servers that have been gone for longer than requests are held.
+    pub lost: Vec<(Version, u8)>,
+}
+
+pub struct ModelVersion {
+    pub id: ModelId,
+    pub name: String,
+    pub version: Version,
+    /// In the order of the configuration. Never empty.
+    pub holders: Vec<Arc<Holder>>,
+    /// Where it is held and allowed to run.
+    pub pools: Pools,
+    pub rule: ModelRule,
+    pub has_batch_dimension: bool,
+    pub has_variable_shapes: bool,
+    /// Whether a sequence id means anything to it.
+    pub may_keep_state: bool,
+    /// How long its servers keep an idle sequence, if they say.
+    pub sequence_idle: Option<Duration>,
+    pub metrics: Arc<ModelMetrics>,
+}
+
+pub struct Holder {
+    pub backend: Arc<Backend>,
+    pub pool: Arc<Pool>,
+    pub description: Arc<Description>,
+    pub spec: LaneSpec,
+    pub metrics: Arc<LaneMetrics>,
+}
+
+impl Catalog {
+    /// The pause between polls of one server. In a large fleet they would rival the requests.
+    pub fn stretch(&self, pause: Duration) -> Duration {
+        const SERVERS_PER_PAUSE: usize = 32;
+        const MOST_PAUSES: usize = 5;
+        pause * self.backends.len().div_ceil(SERVERS_PER_PAUSE).clamp(1, MOST_PAUSES) as u32
+    }
+
+    pub fn versions(&self) -> impl Iterator<Item = &Arc<ModelVersion>> {
+        self.models.values().flat_map(|model| &model.ready)
+    }
+
+    /// Also one that is leaving.
+    pub fn server_named(&self, name: &str) -> Option<ServerId> {
+        self.backends
+            .iter()
+            .chain(&self.leaving)
+            .find(|backend| backend.name == name)
+            .map(|backend| backend.id)
+    }
+
+    pub fn find(&self, (name, version): &ModelKey) -> Option<&Arc<ModelVersion>> {
+        self.models.get(name)?.ready.iter().find(|found| found.version == *version)
+    }
+}
+
+impl ModelVersion {
+    pub fn description(&self) -> &Description {
+        &self.holders[0].description
+    }
+}

@@ -1,0 +1,93 @@
+//! The one place that makes a new catalog hold, for requests and for the scheduler.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use tidegate_scheduler::{LaneSpec, ModelId, ServerId, ServerSpec};
+
+use crate::{
+    base::{
+        config::{BackendConfig, Config},
+        live::Publisher,
+        metrics::Metrics,
+    },
+    services::{
+        catalog::{Catalog, Member, assemble},
+        dispatch::{Change, Dispatcher},
+    },
+    upstream::Backend,
+};
+
+pub struct Lanes {
+    catalog: Publisher<Catalog>,
+    dispatcher: Arc<Dispatcher>,
+    metrics: Arc<Metrics>,
+}
+
+pub fn server_spec(config: &BackendConfig, reported_gpus: u32) -> ServerSpec {
+    ServerSpec {
+        pool: config.pool.index,
+        gpus: config.gpus.unwrap_or(reported_gpus),
+        fixed_window: config.pool.window,
+    }
+}
+
+fn lanes_of(catalog: &Catalog) -> HashMap<(ServerId, ModelId), LaneSpec> {
+    let lanes = catalog.versions().flat_map(|model| {
+        model.holders.iter().map(|holder| ((holder.backend.id, model.id), holder.spec))
+    });
+    lanes.collect()
+}
+
+impl Lanes {
+    pub fn new(
+        catalog: Publisher<Catalog>,
+        dispatcher: Arc<Dispatcher>,
+        metrics: Arc<Metrics>,
+    ) -> Lanes {
+        Lanes { catalog, dispatcher, metrics }
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.catalog.load_full()
+    }
+
+    /// Lanes open before the catalog leads to them, and close after it has stopped. Those that are
+    /// `leaving` may finish their work.
+    pub fn publish(&mut self, config: &Config, members: &[Member], leaving: Vec<Arc<Backend>>) {
+        let (dispatcher, previous) = (&self.dispatcher, self.catalog.load_full());
+        for Member { backend, .. } in members {
+            let spec = server_spec(&backend.config.load(), backend.inventory().gpus());
+            dispatcher.apply(Change::Server(backend.id, spec));
+        }
+        let catalog =
+            assemble(members, &previous, config, &self.metrics, || dispatcher.add_model());
+        catalog.versions().for_each(|model| dispatcher.apply(Change::Holders(model)));
+        let (before, now) = (lanes_of(&previous), lanes_of(&catalog));
+        for (&(server, model), &spec) in
+            now.iter().filter(|(key, spec)| before.get(key) != Some(spec))
+        {
+            dispatcher.apply(Change::Lane(server, model, Some(spec)));
+        }
+        let finishing: HashSet<_> = leaving.iter().map(|backend| backend.id).collect();
+        self.catalog.store(Catalog { leaving, ..catalog });
+
+        for &(server, model) in before.keys().filter(|key| !now.contains_key(key)) {
+            dispatcher.apply(match finishing.contains(&server) {
+                true => Change::DrainLane(server, model),
+                false => Change::Lane(server, model, None),
+            });
+        }
+        let served: HashSet<_> = now.keys().map(|&(_, model)| model).collect();
+        for model in previous.versions().filter(|model| !served.contains(&model.id)) {
+            tracing::info!(
+                model = model.name,
+                version = model.version.as_str(),
+                "the model is no longer served"
+            );
+            dispatcher.apply(Change::RemoveModel(model.id));
+        }
+    }
+}

@@ -1,0 +1,300 @@
+//! Which backends there are: those that have come, are leaving, or stand in for an empty pool.
+
+mod lanes;
+mod monitor;
+mod standby;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+pub use lanes::Lanes;
+use lanes::server_spec;
+pub use monitor::Monitors;
+use monitor::News;
+use parking_lot::Mutex;
+pub use standby::Remembered;
+use standby::Standby;
+use tokio::time::timeout;
+
+use crate::{
+    base::{
+        config::{BackendConfig, Config, HostPort, Pool},
+        live::Live,
+        tasks::Task,
+    },
+    services::{
+        catalog::Member,
+        discovery::Discoveries,
+        dispatch::{Change, Dispatcher, ServerLoad},
+        replicas::Replicas,
+    },
+    upstream::{Backend, Upstream},
+};
+
+/// How often the hold of empty pools is looked at.
+const REVIEW_EVERY: Duration = Duration::from_millis(500);
+
+/// Makes the way to a server.
+pub type Reach = Box<dyn Fn(Live<BackendConfig>) -> Box<dyn Upstream> + Send + Sync>;
+
+pub struct Fleet {
+    config: Live<Config>,
+    dispatcher: Arc<Dispatcher>,
+    discoveries: Arc<Discoveries>,
+    replicas: Option<Arc<Replicas>>,
+    monitors: Arc<Monitors>,
+    reach: Reach,
+    state: Mutex<State>,
+}
+
+struct State {
+    servers: Vec<Server>,
+    /// By pool.
+    standbys: BTreeMap<String, Standby>,
+    lanes: Lanes,
+    /// The first catalog waits for every backend, so that it does not depend on who answers first.
+    has_started: bool,
+    /// A new configuration's servers are being asked for their models, so none may leave yet.
+    is_applying: bool,
+    /// Drained servers that discovery no longer finds, whose addresses may go to others.
+    departed: Vec<String>,
+}
+
+struct Server {
+    backend: Arc<Backend>,
+    /// It has been lost for longer than requests are held.
+    is_given_up: bool,
+    /// No longer wanted, and kept until its work is done.
+    is_leaving: bool,
+    _monitor: Task,
+}
+
+impl Server {
+    fn is(&self, wanted: &BackendConfig) -> bool {
+        let config = self.backend.config.load();
+        let encrypts = |pool: &Pool| (pool.grpc_tls.is_some(), pool.http_tls.is_some());
+        (&config.grpc, &config.http) == (&wanted.grpc, &wanted.http)
+            && encrypts(&config.pool) == encrypts(&wanted.pool)
+    }
+}
+
+impl Fleet {
+    pub fn new(
+        config: Live<Config>,
+        dispatcher: Arc<Dispatcher>,
+        discoveries: Arc<Discoveries>,
+        replicas: Option<Arc<Replicas>>,
+        monitors: Monitors,
+        lanes: Lanes,
+        reach: Reach,
+    ) -> Fleet {
+        let (servers, standbys, has_started, is_applying, departed) = Default::default();
+        let state =
+            Mutex::new(State { servers, standbys, lanes, has_started, is_applying, departed });
+        Fleet { config, dispatcher, discoveries, replicas, monitors: monitors.into(), reach, state }
+    }
+
+    /// Makes the backends those of the current configuration, and returns when the new ones have
+    /// been asked for their models. Only then do the old ones leave, so that no model has a gap.
+    pub async fn apply(self: &Arc<Self>) {
+        self.state.lock().is_applying = true;
+        let config = self.config.load_full();
+        self.discoveries.apply(&config).await;
+        self.follow_discovery();
+        let unknown: Vec<_> = {
+            let state = self.state.lock();
+            let backends = state.servers.iter().map(|server| server.backend.clone());
+            backends.filter(|backend| !state.has_started || backend.health().is_none()).collect()
+        };
+        let surveys = join_all(unknown.iter().map(|backend| backend.survey()));
+        let _ = timeout(2 * config.health.timeout + Duration::from_secs(1), surveys).await;
+        {
+            let mut state = self.state.lock();
+            (state.has_started, state.is_applying) = (true, false);
+        }
+        self.follow_discovery();
+        let catalog = self.state.lock().lanes.catalog();
+        for model in config.models.keys().filter(|&model| !catalog.models.contains_key(model)) {
+            tracing::warn!(
+                model,
+                "there are settings for a model that no server has; check its spelling"
+            );
+        }
+    }
+
+    /// Runs until it is dropped.
+    pub async fn run(self: Arc<Self>) {
+        loop {
+            if timeout(REVIEW_EVERY, self.discoveries.changed()).await.is_ok() {
+                self.follow_discovery();
+            }
+            self.follow_standbys();
+        }
+    }
+
+    /// A server that is no longer found leaves at once. If it was the last, a stand-in holds its models.
+    fn follow_discovery(self: &Arc<Self>) {
+        let (wanted, state) =
+            (self.discoveries.backends(&self.config.load()), &mut *self.state.lock());
+        wanted.iter().for_each(|wanted| self.admit(state, wanted));
+        if state.is_applying {
+            return;
+        }
+        let position = |server: &Server| wanted.iter().position(|wanted| server.is(wanted));
+        state.servers.iter_mut().for_each(|server| server.is_leaving = position(server).is_none());
+        state.servers.sort_by_cached_key(position);
+        self.publish(state);
+    }
+
+    fn admit(self: &Arc<Self>, state: &mut State, wanted: &BackendConfig) {
+        if let Some(server) = state.servers.iter().find(|server| server.is(wanted)) {
+            return server.backend.config.store(wanted.clone());
+        }
+        let id = self.dispatcher.add_server(server_spec(wanted, 1));
+        let (backend, fleet) = (Backend::new(id, wanted.clone(), &self.reach), self.clone());
+        let monitor = self.monitors.start(backend.clone(), move |backend, news| match news {
+            News::Probed => fleet.follow_hold(backend),
+            News::ModelsChanged => fleet.publish(&mut fleet.state.lock()),
+        });
+        state.servers.push(Server {
+            backend,
+            is_given_up: false,
+            is_leaving: false,
+            _monitor: monitor,
+        });
+    }
+
+    /// Drops a server's models when the hold is over, restores them when it is back, and lets a
+    /// server go that has left and is idle.
+    fn follow_hold(&self, backend: &Backend) {
+        let hold = self.config.load().scheduling.hold;
+        let (is_given_up, state) =
+            (backend.lost_for().is_some_and(|lost| lost >= hold), &mut *self.state.lock());
+        let Some(position) =
+            state.servers.iter().position(|server| server.backend.id == backend.id)
+        else {
+            return;
+        };
+        let server = &mut state.servers[position];
+        if server.is_leaving && (is_given_up || !self.load(backend).has_work) {
+            state.servers.remove(position);
+            if backend.pool().discovery.is_some() && self.is_drained(&backend.name) {
+                state.departed.push(backend.name.clone());
+            }
+            self.dispatcher.apply(Change::RemoveServer(backend.id));
+            tracing::info!(backend = backend.name, "the backend has left");
+            self.publish(state);
+        } else if std::mem::replace(&mut server.is_given_up, is_given_up) != is_given_up {
+            self.publish(state);
+        }
+    }
+
+    /// Ends the hold of pools that have been empty for too long.
+    fn follow_standbys(&self) {
+        let (hold, state, mut has_changed) =
+            (self.config.load().scheduling.hold, &mut *self.state.lock(), false);
+        for standby in state.standbys.values_mut() {
+            let is_over = standby.since.is_some_and(|since| since.elapsed() >= hold)
+                && !standby.scales_from_zero();
+            has_changed |= std::mem::replace(&mut standby.is_given_up, is_over) != is_over;
+        }
+        if has_changed {
+            self.publish(state);
+        }
+    }
+
+    /// Gives a stand-in to each pool that can be empty. Returns those of pools that have gone.
+    fn follow_pools(&self, state: &mut State) -> Vec<Standby> {
+        let (config, mut before) = (self.config.load(), std::mem::take(&mut state.standbys));
+        for pool in
+            config.pools.iter().filter(|pool| pool.discovery.is_some() || pool.scales_from_zero)
+        {
+            let [grpc, http, metrics] =
+                [(); 3].map(|()| HostPort::from(SocketAddr::from(([0; 4], 0))));
+            let config = BackendConfig { pool: pool.clone(), grpc, http, metrics, gpus: pool.gpus };
+            let mut standby = before.remove(&pool.name).unwrap_or_else(|| {
+                Standby::new(self.dispatcher.add_server(server_spec(&config, 1)), config.clone())
+            });
+            standby.backend.config.store(config);
+            // Otherwise a server that was given up would have its hold twice.
+            let counts = |server: &&Server| {
+                !(server.is_leaving || server.is_given_up && pool.scales_from_zero)
+            };
+            let own = state.servers.iter().filter(counts).map(|server| &server.backend);
+            let own = own.filter(|backend| backend.config.load().pool.index == pool.index);
+            let held = own
+                .map(|backend| backend.inventory())
+                .filter(|inventory| !inventory.ready.is_empty());
+            standby.follow(&held.collect::<Vec<_>>());
+            state.standbys.insert(pool.name.clone(), standby);
+        }
+        before.into_values().collect()
+    }
+
+    fn publish(&self, state: &mut State) {
+        if !state.has_started {
+            return;
+        }
+        let gone = self.follow_pools(state);
+        let (leaving, staying): (Vec<_>, Vec<_>) =
+            state.servers.iter().partition(|server| server.is_leaving);
+        let staying = staying.into_iter().map(|server| (&server.backend, server.is_given_up));
+        let standing_in = state.standbys.values().filter(|standby| standby.since.is_some());
+        let members =
+            staying.chain(standing_in.map(|standby| (&standby.backend, standby.is_given_up)));
+        let members: Vec<_> =
+            members.map(|(backend, is_given_up)| Member { backend, is_given_up }).collect();
+        let leaving = leaving.iter().map(|server| server.backend.clone()).collect();
+        state.lanes.publish(&self.config.load(), &members, leaving);
+        gone.iter()
+            .for_each(|standby| self.dispatcher.apply(Change::RemoveServer(standby.backend.id)));
+    }
+
+    /// From all replicas.
+    pub fn load(&self, backend: &Backend) -> ServerLoad {
+        let own = self.dispatcher.server(backend.id);
+        self.replicas.as_ref().map_or(own, |replicas| replicas.with_others(&backend.name, own))
+    }
+
+    pub fn is_drained(&self, backend: &str) -> bool {
+        self.monitors.is_drained(backend)
+    }
+
+    pub fn set_drained(&self, backends: BTreeSet<String>) {
+        self.monitors.set_drained(backends);
+    }
+
+    pub fn take_departed(&self) -> Vec<String> {
+        std::mem::take(&mut self.state.lock().departed)
+    }
+
+    /// Takes the stored models of pools that have no server to say otherwise.
+    pub fn remember(&self, stored: &BTreeMap<String, Remembered>) {
+        let state = &mut *self.state.lock();
+        self.follow_pools(state);
+        for (name, standby) in &state.standbys {
+            stored.get(name).into_iter().for_each(|stored| standby.remember(stored));
+        }
+        self.publish(state);
+    }
+
+    /// The models of pools that scale from zero, where they have changed since this was last asked.
+    pub fn take_unsaved(&self) -> BTreeMap<String, Remembered> {
+        let standbys = &mut self.state.lock().standbys;
+        standbys
+            .iter_mut()
+            .filter_map(|(name, standby)| Some((name.clone(), standby.take_unsaved()?)))
+            .collect()
+    }
+
+    /// Whether the pool would stay empty for good, since nobody can ask for models that are not known.
+    pub fn awaits_first_server(&self, pool: &Pool) -> bool {
+        let is_blank = |standby: &Standby| standby.backend.inventory().ready.is_empty();
+        pool.scales_from_zero && self.state.lock().standbys.get(&pool.name).is_none_or(is_blank)
+    }
+}

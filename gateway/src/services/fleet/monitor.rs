@@ -1,0 +1,241 @@
+//! Follows each server's health and models.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use arc_swap::ArcSwap;
+use tidegate_scheduler::Health;
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, timeout},
+};
+
+use crate::{
+    base::{
+        config::Config,
+        live::Live,
+        tasks::{Supervisor, Task},
+        warnings::{Concern, Warnings},
+    },
+    services::{
+        catalog::Catalog,
+        dispatch::{Change, Dispatcher},
+        statistics::Totals,
+    },
+    upstream::{Backend, Inventory, Probed},
+};
+
+/// Listing a repository in a bucket can be slow while the server is well.
+const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
+/// A slow listing is repeated less often: after this many times as long as it took.
+const LISTING_REST: u32 = 10;
+/// However often requests ask for a look, looks are this far apart.
+const MIN_GAP: Duration = Duration::from_millis(20);
+/// The path's delay is the least of this many probes.
+const ROUND_TRIPS: usize = 16;
+/// A server with no known mistake in its set-up is looked over once in this many intervals.
+const INTERVALS_PER_DIAGNOSIS: u32 = 10;
+
+pub struct Monitors {
+    config: Live<Config>,
+    catalog: Live<Catalog>,
+    dispatcher: Arc<Dispatcher>,
+    totals: Arc<Totals>,
+    supervisor: Supervisor,
+    warnings: Warnings,
+    /// By name: those that an operator has taken out of service.
+    drained: ArcSwap<BTreeSet<String>>,
+}
+
+pub enum News {
+    Probed,
+    ModelsChanged,
+}
+
+impl Monitors {
+    pub fn new(
+        config: Live<Config>,
+        catalog: Live<Catalog>,
+        dispatcher: Arc<Dispatcher>,
+        totals: Arc<Totals>,
+        supervisor: Supervisor,
+        warnings: Warnings,
+    ) -> Monitors {
+        Monitors {
+            config,
+            catalog,
+            dispatcher,
+            totals,
+            supervisor,
+            warnings,
+            drained: ArcSwap::default(),
+        }
+    }
+
+    pub(super) fn start(
+        self: &Arc<Self>,
+        backend: Arc<Backend>,
+        tell: impl Fn(&Backend, News) + Send + Sync + 'static,
+    ) -> Task {
+        let monitors = self.clone();
+        self.supervisor.start(format!("the probes of {}", backend.name), async move {
+            let health_changed = Notify::new();
+            tokio::select! {
+                () = monitors.follow_health(&backend, &health_changed, &tell) => {}
+                () = monitors.follow_models(&backend, &tell) => {}
+                () = monitors.follow_set_up(&backend, &health_changed) => {}
+                () = monitors.totals.follow(&backend) => {}
+            }
+        })
+    }
+
+    pub(super) fn is_drained(&self, backend: &str) -> bool {
+        self.drained.load().contains(backend)
+    }
+
+    pub(super) fn set_drained(&self, names: BTreeSet<String>) {
+        let before = self.drained.swap(Arc::new(names));
+        for backend in self.catalog.load().backends.iter().filter(|backend| backend.is_up()) {
+            if self.is_drained(&backend.name) != before.contains(&backend.name) {
+                self.tell_scheduler(backend, Health::Up);
+            }
+        }
+    }
+
+    fn tell_scheduler(&self, backend: &Backend, health: Health) {
+        let is_drained = health == Health::Up && self.is_drained(&backend.name);
+        self.dispatcher
+            .apply(Change::Health(backend.id, if is_drained { Health::Draining } else { health }));
+    }
+
+    /// The pause between looks at one server.
+    fn interval(&self) -> Duration {
+        self.catalog.load().stretch(self.config.load().health.interval)
+    }
+
+    async fn follow_health(
+        &self,
+        backend: &Backend,
+        changed: &Notify,
+        tell: &impl Fn(&Backend, News),
+    ) {
+        let mut round_trips = VecDeque::new();
+        loop {
+            let checks = self.config.load().health;
+            let (health, reason) = match backend.upstream.probe(checks.timeout).await {
+                Probed::Up(round_trip) => {
+                    round_trips.truncate(ROUND_TRIPS - 1);
+                    round_trips.push_front(round_trip);
+                    let least = round_trips.iter().copied().min().unwrap_or(round_trip);
+                    self.dispatcher.apply(Change::RoundTrip(backend.id, least));
+                    (Health::Up, String::new())
+                }
+                Probed::Draining(reason) => (Health::Draining, reason),
+                Probed::Down(reason) => (Health::Down, reason),
+                Probed::Silent => (Health::Silent, "it does not answer".into()),
+            };
+            // Failed requests also tell the scheduler, so it is told even when nothing has changed here.
+            self.tell_scheduler(backend, health);
+            if backend.set_health(health) {
+                log_health(backend, health, &reason);
+                backend.list_now.notify_one();
+                changed.notify_one();
+            }
+            tell(backend, News::Probed);
+
+            // In a large fleet an idle server rests for several intervals, unless it gets work meanwhile.
+            let is_idle = || backend.is_up() && self.dispatcher.server(backend.id).in_flight == 0;
+            let rest_ends = Instant::now() + self.interval();
+            while !pause(&backend.probe_now, checks.interval).await
+                && Instant::now() < rest_ends
+                && is_idle()
+            {}
+        }
+    }
+
+    async fn follow_models(&self, backend: &Backend, tell: &impl Fn(&Backend, News)) {
+        let mut complaint = None;
+        for round in 0.. {
+            let began = Instant::now();
+            let (health, known, is_doubted) = {
+                let mut condition = backend.condition.lock();
+                (
+                    condition.health,
+                    condition.inventory.clone(),
+                    std::mem::take(&mut condition.is_doubted),
+                )
+            };
+            if health == Some(Health::Up) {
+                let (pool, round) = (backend.pool(), (!is_doubted).then_some(round));
+                let read = Inventory::read(&*backend.upstream, &pool.models, &known, round);
+                let read = timeout(LISTING_TIMEOUT, read)
+                    .await
+                    .map(|read| read.map_err(|status| status.message));
+                match read.unwrap_or_else(|_| Err("it does not answer".into())) {
+                    Ok(inventory) if inventory == *known => {}
+                    Ok(inventory) => {
+                        backend.set_inventory(inventory);
+                        tell(backend, News::ModelsChanged);
+                    }
+                    Err(reason) => {
+                        backend.condition.lock().is_doubted |= is_doubted;
+                        if complaint.replace(reason.clone()).as_ref() != Some(&reason) {
+                            tracing::warn!(
+                                backend = backend.name,
+                                reason,
+                                "cannot list the backend's models"
+                            );
+                        }
+                    }
+                }
+            }
+            if health.is_some() && is_doubted {
+                backend.surveyed.send_replace(Some(began));
+            }
+            let rest = if is_doubted {
+                Duration::ZERO
+            } else {
+                (began.elapsed() * LISTING_REST).min(LISTING_TIMEOUT)
+            };
+            pause(&backend.list_now, self.interval().max(rest)).await;
+        }
+    }
+
+    /// A mistake counts when it is seen twice in a row, since a server's ports open one by one.
+    async fn follow_set_up(&self, backend: &Backend, health_changed: &Notify) {
+        let (warning, mut was_seen) = (self.warnings.slot(Concern::Backend), false);
+        loop {
+            let intervals = if was_seen { 1 } else { INTERVALS_PER_DIAGNOSIS };
+            pause(health_changed, intervals * self.interval()).await;
+            let answers = matches!(backend.health(), Some(Health::Up | Health::Draining));
+            let mistake =
+                backend.upstream.diagnose(answers, self.config.load().health.timeout).await;
+            let is_confirmed = std::mem::replace(&mut was_seen, mistake.is_some());
+            warning.set(
+                mistake
+                    .filter(|_| is_confirmed)
+                    .map(|mistake| format!("backend {}: {mistake}", backend.name)),
+            );
+        }
+    }
+}
+
+fn log_health(backend: &Backend, health: Health, reason: &str) {
+    let (pool, backend) = (&backend.pool().name, &backend.name);
+    match health {
+        Health::Up => tracing::info!(pool, backend, "the backend is up"),
+        Health::Draining => tracing::warn!(pool, backend, reason, "the backend takes no new work"),
+        Health::Down | Health::Silent => {
+            tracing::warn!(pool, backend, reason, "the backend is down; it joins when it answers");
+        }
+    }
+}
+
+/// Returns whether it was interrupted.
+async fn pause(interrupt: &Notify, duration: Duration) -> bool {
+    sleep(MIN_GAP.min(duration)).await;
+    timeout(duration.saturating_sub(MIN_GAP), interrupt.notified()).await.is_ok()
+}

@@ -1,0 +1,179 @@
+//! What outlasts the process: an operator's changes, usage, and the models of empty pools.
+
+mod file;
+mod store;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use file::StateFile;
+pub use file::{State, timestamp};
+pub use store::Store;
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep},
+};
+
+use crate::{
+    base::{
+        config::Config,
+        live::Live,
+        tasks::blocking,
+        warnings::{Concern, Slot, Warnings},
+    },
+    services::{
+        fleet::{Fleet, Remembered},
+        replicas::Replicas,
+        tenants::{Ledger, Roster, UsageRow},
+    },
+};
+
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+const SAVE_INTERVAL: Duration = Duration::from_secs(60);
+/// A replica's usage shows at the others only once it is saved.
+const SHARED_SAVE_INTERVAL: Duration = Duration::from_secs(9);
+const RETRY: Duration = Duration::from_secs(5);
+
+pub struct Keeper {
+    config: Live<Config>,
+    roster: Arc<Roster>,
+    ledger: Arc<Ledger>,
+    fleet: Arc<Fleet>,
+    replicas: Option<Arc<Replicas>>,
+    /// Its lock keeps changes in order.
+    kept: Mutex<Kept>,
+    unsaved: Slot,
+    unreadable: Slot,
+}
+
+struct Kept {
+    store: Store,
+    /// The stored models that the fleet has been told.
+    told_pools: BTreeMap<String, Remembered>,
+    unsaved_pools: BTreeMap<String, Remembered>,
+}
+
+impl Keeper {
+    /// Puts the stored state into effect.
+    pub fn new(
+        store: Store,
+        config: Live<Config>,
+        roster: Arc<Roster>,
+        ledger: Arc<Ledger>,
+        fleet: Arc<Fleet>,
+        replicas: Option<Arc<Replicas>>,
+        warnings: &Warnings,
+    ) -> Keeper {
+        ledger.restore(store.state.usage.clone());
+        let kept =
+            Mutex::new(Kept { store, told_pools: BTreeMap::new(), unsaved_pools: BTreeMap::new() });
+        let [unsaved, unreadable] = [(); 2].map(|()| warnings.slot(Concern::State));
+        let keeper = Keeper { config, roster, ledger, fleet, replicas, kept, unsaved, unreadable };
+        keeper.enact(&mut keeper.kept.try_lock().expect("nobody else has it yet"));
+        keeper
+    }
+
+    fn enact(&self, Kept { store, told_pools, .. }: &mut Kept) {
+        let state = &store.state;
+        if self.roster.overrides() != state.tenants {
+            self.roster.set_overrides(state.tenants.clone());
+        }
+        self.fleet.set_drained(state.drained.clone());
+        if *told_pools != state.pools {
+            told_pools.clone_from(&state.pools);
+            self.fleet.remember(told_pools);
+        }
+    }
+
+    /// Stores the edited state with the latest usage, and only then acts on it. Run it to its end.
+    pub async fn change(&self, edit: impl Fn(&mut State)) -> anyhow::Result<()> {
+        self.store(&mut *self.kept.lock().await, edit).await
+    }
+
+    async fn store(&self, kept: &mut Kept, edit: impl Fn(&mut State)) -> anyhow::Result<()> {
+        let (store, config) = (&mut kept.store, self.config.load_full());
+        let changed = match &self.replicas {
+            Some(replicas) => store.change_shared(replicas, self.ledger.rows(), edit).await,
+            None => {
+                // A reload may have brought the first pool that needs one.
+                if store.file.is_none() && config.pools.iter().any(|pool| pool.scales_from_zero) {
+                    store.file =
+                        Some(blocking(move || StateFile::open(&config.state_file.0)).await?.0);
+                }
+                store.change_file(self.ledger.rows(), edit).await
+            }
+        };
+        self.enact(kept);
+        self.unsaved
+            .set(changed.as_ref().err().map(|error| format!("usage is not saved: {error:#}")));
+        changed
+    }
+
+    /// Of all replicas, with the time since which it has been counted.
+    pub async fn usage(&self) -> (Vec<UsageRow>, String) {
+        let (kept, own) = (self.kept.lock().await, self.ledger.rows());
+        let rows = if self.replicas.is_some() { kept.store.shared_usage(&own) } else { own };
+        (rows, kept.store.state.usage_since.clone())
+    }
+
+    /// Saves usage, and the models of pools that scale from zero.
+    pub async fn save(&self) -> anyhow::Result<()> {
+        self.save_with(self.fleet.take_unsaved()).await
+    }
+
+    async fn save_with(&self, mut pools: BTreeMap<String, Remembered>) -> anyhow::Result<()> {
+        let (config, kept) = (self.config.load_full(), &mut *self.kept.lock().await);
+        kept.unsaved_pools.append(&mut pools);
+        let pools = kept.unsaved_pools.clone();
+        let edit = |state: &mut State| {
+            state.pools.extend(pools.clone());
+            if !pools.is_empty() {
+                state.pools.retain(|name, _| config.pools.iter().any(|pool| pool.name == *name));
+            }
+        };
+        self.store(kept, edit).await.context("usage is not saved")?;
+        kept.unsaved_pools.clear();
+        Ok(())
+    }
+
+    /// Saves now and then. Runs until it is dropped.
+    pub async fn run(self: Arc<Self>) {
+        let interval = if self.replicas.is_some() { SHARED_SAVE_INTERVAL } else { SAVE_INTERVAL };
+        let mut due = Instant::now() + interval;
+        loop {
+            let departed = self.fleet.take_departed();
+            if !departed.is_empty()
+                && let Err(error) =
+                    self.change(|state| state.drained.retain(|name| !departed.contains(name))).await
+            {
+                tracing::error!(?departed, "these addresses stay drained: {error:#}");
+            }
+            let pools = self.fleet.take_unsaved();
+            if Instant::now() >= due || !pools.is_empty() {
+                let is_saved = self.save_with(pools).await.is_ok();
+                due = Instant::now() + if is_saved { interval } else { RETRY };
+            }
+            sleep(LOOK_EVERY).await;
+        }
+    }
+
+    /// Takes what other replicas have changed, as of the last exchange.
+    pub async fn catch_up(&self, replicas: &Replicas) {
+        let (kept, revision) = (&mut *self.kept.lock().await, *replicas.revision.borrow());
+        if revision.is_some_and(|revision| revision != kept.store.revision()) {
+            let taken = kept.store.catch_up(&replicas.valkey, &replicas.id).await;
+            self.unreadable.set(taken.err().map(|error| format!("{error:#}")));
+            self.enact(kept);
+        } else {
+            self.unreadable.set(None);
+        }
+    }
+
+    /// Runs until it is dropped.
+    pub async fn follow_replicas(self: Arc<Self>, replicas: Arc<Replicas>) {
+        let mut exchanges = replicas.revision.subscribe();
+        while exchanges.changed().await.is_ok() {
+            self.catch_up(&replicas).await;
+        }
+    }
+}
