@@ -1,6 +1,5 @@
 """Credentials can be withdrawn, and show up nowhere."""
 
-import subprocess
 import time
 
 import pytest
@@ -8,12 +7,11 @@ import pytest
 from harness import files
 from harness.admin import ADMIN_TOKEN, WITH_ADMIN_TOKEN, Admin
 from harness.client import TRANSPORTS
-from harness.components import binary
 from harness.credentials import Credentials
-from harness.gateway import one_pool
+from harness.gateway import check, one_pool
 from harness.issuer import SigningKey, issuer_table, publish
 from harness.messages import grpc_request, json_request, texts
-from harness.waiting import PATIENCE, wait_until
+from harness.waiting import wait_until
 from harness.web import fetch
 from support import ROW
 from tenancy import REFUSED, attempt, bearer, hashed, reload, templated, with_tokens
@@ -104,11 +102,6 @@ def test_credentials_reach_no_server_and_no_output(witness, lab):
     tokens = [ADMIN_TOKEN, *(credentials.token for credentials in good + bad)]
     secrets = [token[-24:] for token in tokens] + [hashed(token)[-24:] for token in tokens]
     assert [text for text in shown if any(secret in text for secret in secrets)] == []
-
-
-def check(path):
-    command = [binary("tidegate"), "check", "--config", path]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
 
 
 @pytest.mark.parametrize(

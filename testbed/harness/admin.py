@@ -12,7 +12,7 @@ from harness import metrics
 from harness.components import binary
 from harness.credentials import Credentials
 from harness.gateway import ADMIN_TOKEN_VARIABLE, Gateway
-from harness.waiting import PATIENCE
+from harness.waiting import PATIENCE, wait_until
 from harness.web import Reply, fetch
 
 ADMIN_TOKEN = "admin-7c1f0b9e5d2a4c68b3e1f07a9d5c2e84"
@@ -58,6 +58,21 @@ class Admin:
 
     def backend_states(self) -> dict[str, str]:
         return {entry["name"]: entry["state"] for entry in self.status()["backends"]}
+
+    def await_warning(self, kind: str, *words: str) -> str:
+        """Returns the warning with all these words, once the gauge of its kind shows one too."""
+
+        def find() -> str | None:
+            found = (x for x in self.status()["warnings"] if all(word in x for word in words))
+            return next(found, None) if self.metric("tidegate_warnings", kind=kind) else None
+
+        return wait_until(find, f"a `{kind}` warning with {words}")
+
+    def await_no_warning(self) -> None:
+        def is_clear() -> bool:
+            return not self.status()["warnings"] and not self.metric("tidegate_warnings")
+
+        wait_until(is_clear, "the warnings to go")
 
     def change(self, tenant: str, **keys: object) -> None:
         self._must("PATCH", f"/v1/tenants/{quote(tenant, safe='')}", keys)

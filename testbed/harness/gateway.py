@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from harness import files, metrics
 from harness.address import HOST, Address
 from harness.components import binary
 from harness.process import Process
+from harness.waiting import PATIENCE
 from harness.web import answers
 
 ANY_PORTS = {service: f"{HOST}:0" for service in ("http", "grpc", "metrics")}
@@ -84,6 +86,12 @@ class Gateway(Process):
 
     def is_up(self, backend: Address) -> bool:
         return self.metric("tidegate_backend_up", backend=backend.grpc) == 1
+
+
+def check(config_file: Path) -> subprocess.CompletedProcess[str]:
+    """Runs `tidegate check`."""
+    command: list[str | Path] = [binary("tidegate"), "check", "--config", config_file]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
 
 
 def _names_admin_port(config: Mapping[str, Any] | bytes | None, flags: Sequence[str]) -> bool:

@@ -58,9 +58,9 @@ def issuer_table(jwks: Path | str, **settings: object) -> dict[str, object]:
 
 
 class KeyServer(WebServer):
-    """Serves a file at `url`, or 503 while it is missing."""
+    """Serves a file at `url`, or the status `missing` while there is none."""
 
-    def __init__(self, path: Path, tls: KeyPair | None = None) -> None:
+    def __init__(self, path: Path, tls: KeyPair | None = None, missing: int = 503) -> None:
         self.statuses: list[int] = []  # One for each request so far.
         statuses = self.statuses
 
@@ -69,7 +69,7 @@ class KeyServer(WebServer):
                 try:
                     status, body = 200, path.read_bytes()
                 except FileNotFoundError:
-                    status, body = 503, b""
+                    status, body = missing, b""
                 statuses.append(status)
                 self.send_response_only(status)
                 self.send_header("content-length", str(len(body)))

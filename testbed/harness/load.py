@@ -8,6 +8,7 @@ from typing import Self
 
 from harness.address import Address
 from harness.client import TRANSPORTS, Client, Transport
+from harness.credentials import NOBODY, Credentials
 from harness.messages import floats
 from harness.waiting import wait_until
 
@@ -29,10 +30,12 @@ class CheckedLoad:
         model: str,
         expected: Callable[[list[int]], list[int]],
         clients: int = 12,
+        credentials: Credentials = NOBODY,
     ) -> None:
         self.failures: list[str] = []
         self.latencies: list[float] = []  # In seconds, one for each correct reply.
         self._address, self._model, self._expected = address, model, expected
+        self._credentials = credentials
         self._numbers = itertools.count()
         self._stop = threading.Event()
         self._threads = [
@@ -63,7 +66,7 @@ class CheckedLoad:
     def _run(self, transport: Transport) -> None:
         end = time.monotonic() + MAX_SECONDS
         try:
-            with Client(self._address, transport) as client:
+            with Client(self._address, transport, credentials=self._credentials) as client:
                 while not self._stop.is_set():
                     number = next(self._numbers)
                     if number >= MAX_REQUESTS or time.monotonic() > end:

@@ -100,6 +100,20 @@ def ensemble(name: str = "twice", step: str = "affine") -> Model:
     return Model(name, config, None)
 
 
+def wrapper(name: str, step: Model) -> Model:
+    """An ensemble whose only step is this model, with the same inputs and outputs."""
+    maps = {
+        f"{side}_map": {each["name"]: each["name"] for each in step.config[side]}
+        for side in ("input", "output")
+    }
+    config = {
+        "platform": "ensemble",
+        **{key: step.config[key] for key in ("max_batch_size", "input", "output")},
+        "ensemble_scheduling": {"step": [{"model_name": step.name, "model_version": 1, **maps}]},
+    }
+    return Model(name, config, None)
+
+
 def text(name: str = "text") -> Model:
     """BYTES without batching: `text_output` is `text_input` backwards, beside its `length`."""
     config = {

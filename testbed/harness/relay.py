@@ -5,17 +5,29 @@ import ipaddress
 import socket
 import struct
 import threading
+from collections.abc import Callable
 from typing import Self
 
 from harness.address import HOST, split
 
 
 class Relay:
-    """Connects on to `target` from the loopback address `source`, and sends `preamble` first."""
+    """Connects on to `target` from the loopback address `source`, and sends `preamble` first.
 
-    def __init__(self, target: str, source: str, preamble: bytes = b"") -> None:
+    `edit` may change each piece that the target sends back.
+    """
+
+    def __init__(
+        self,
+        target: str,
+        source: str = HOST,
+        preamble: bytes = b"",
+        port: int = 0,
+        edit: Callable[[bytes], bytes] = bytes,
+    ) -> None:
         self._target, self._source, self._preamble = split(target), source, preamble
-        self._listener = socket.create_server((HOST, 0))
+        self._edit = edit
+        self._listener = socket.create_server((HOST, port))
         self._sockets = [self._listener]
         self.address = f"{HOST}:{self._listener.getsockname()[1]}"
 
@@ -33,18 +45,22 @@ class Relay:
             while True:
                 near, _ = self._listener.accept()
                 self._sockets.append(near)
-                far = socket.create_connection(self._target, source_address=(self._source, 0))
+                try:
+                    far = socket.create_connection(self._target, source_address=(self._source, 0))
+                except ConnectionError:
+                    near.close()
+                    continue
                 self._sockets.append(far)
                 far.sendall(self._preamble)
-                for ends in ((near, far), (far, near)):
+                for ends in ((near, far, bytes), (far, near, self._edit)):
                     threading.Thread(target=_copy, args=ends, daemon=True).start()
 
 
-def _copy(source: socket.socket, sink: socket.socket) -> None:
+def _copy(source: socket.socket, sink: socket.socket, edit: Callable[[bytes], bytes]) -> None:
     with contextlib.suppress(OSError):
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := source.recv(65536):
-            sink.sendall(data)
+            sink.sendall(edit(data))
     _shut(sink, socket.SHUT_WR)
 
 

@@ -5,7 +5,7 @@ import shutil
 import sys
 import sysconfig
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,13 @@ STUB = "triton_python_backend_stub"
 class Triton(Process):
     """Serves `models` under explicit model control. It keeps its ports when restarted."""
 
-    def __init__(self, folder: Path, models: Sequence[Model], flags: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        models: Sequence[Model],
+        flags: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> None:
         home = triton_home()
         _install_stub(home)
         self.address = free_address()
@@ -46,7 +52,7 @@ class Triton(Process):
             f"--metrics-port={split(self.address.metrics)[1]}",
             *flags,
         ]
-        super().__init__(folder, command, _stub_environment())
+        super().__init__(folder, command, {**_stub_environment(), **(env or {})})
 
     def _await_start(self) -> None:
         # The metrics port opens last, after every model has loaded or failed.
