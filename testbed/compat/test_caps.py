@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from harness import models
 from harness.client import TRANSPORTS
 from harness.emulator import Emulator
 from harness.gateway import one_pool
@@ -50,15 +51,21 @@ def test_work_over_a_fractional_cap_starts_by_itself(site, lab):
     assert {call.code().name for call in calls} == {"OK"}
 
 
+@pytest.fixture(scope="module")
+def impatient(module_lab):
+    """A server whose model honours the `timeout` parameter."""
+    return module_lab.triton(models.sleeper(queue_timeout_us=200_000_000))
+
+
 @pytest.mark.parametrize("deadline", ["grpc-timeout", *TRANSPORTS])
-def test_a_missed_deadline_names_the_tenant_its_cap_and_its_use(site, lab, deadline):
-    gateway, _ = beside_another(lab, site, cap=0)
+def test_a_missed_deadline_names_the_tenant_its_cap_and_its_use(impatient, lab, deadline):
+    gateway, _ = operated(lab, impatient, tenants=with_tokens(scan={"cap": 0}, other={}))
     if deadline == "grpc-timeout":
-        answer = lab.rpc(gateway.address, SCAN).infer(grpc_request("affine", ROW), timeout=1.5)
+        answer = lab.rpc(gateway.address, SCAN).infer(grpc_request("sleeper", ROW), timeout=1.5)
         assert answer.code == "DEADLINE_EXCEEDED"
     else:
         client = lab.client(gateway.address, deadline, credentials=SCAN)
-        answer = client.infer("affine", ROW, timeout=100_000)
+        answer = client.infer("sleeper", ROW, timeout=100_000)
         assert answer.text.startswith("Request timeout expired")
     assert "tenant 'scan' is at its cap of 0 GPUs (using 0.00)" in answer.text
 

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from harness import metrics
+from harness import metrics, models
 from harness.client import TRANSPORTS
 from harness.messages import grpc_request
 from harness.waiting import wait_until
@@ -61,11 +61,12 @@ def test_usage_is_split_by_tenant_pool_and_model(site, lab):
     assert len(lines) == 3
 
 
-def test_a_request_that_only_waited_has_no_pool_and_no_gpu_time(site, lab):
-    gateway, admin = operated(lab, site.first, tenants=with_tokens(scan={"cap": 0}))
-    request = grpc_request("affine", ROW, timeout=200_000)
+def test_a_request_that_only_waited_has_no_pool_and_no_gpu_time(lab):
+    server = lab.triton(models.sleeper(queue_timeout_us=200_000_000))
+    gateway, admin = operated(lab, server, tenants=with_tokens(scan={"cap": 0}))
+    request = grpc_request("sleeper", ROW, timeout=200_000)
     assert lab.rpc(gateway.address, bearer("scan")).infer(request).code == "UNAVAILABLE"
-    row = wait_until(lambda: rows(admin), "the count")["scan", "", "affine"]
+    row = wait_until(lambda: rows(admin), "the count")["scan", "", "sleeper"]
     assert (int(row["requests"]), float(row["gpu_seconds"])) == (1, 0)
     assert float(row["wait_seconds"]) > 0
 
