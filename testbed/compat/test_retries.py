@@ -1,5 +1,7 @@
 """What is tried again, what is not, and what waits for a server to return."""
 
+from collections import Counter
+
 from harness import models
 from harness.client import TRANSPORTS
 from harness.messages import floats, grpc_request
@@ -34,6 +36,31 @@ def test_a_full_queue_is_retried_elsewhere_and_is_no_sickness(lab, transport):
     assert [client.infer("sleeper", ROW).output for _ in range(20)] == [[10]] * 20
     assert gateway.metric("tidegate_retries_total") > 0
     assert gateway.is_up(full.address)
+
+
+def test_a_full_queue_inside_an_ensemble_is_tried_as_often_as_any(lab):
+    server = lab.triton(SHORT_QUEUE, models.wrapper("outer", SHORT_QUEUE))
+    gateway = lab.front(server, scheduling={"tries": 3})
+    fill_queue(lab, server)
+    request = grpc_request("outer", ROW, request_id="mine")
+    ours = lab.rpc(gateway.address).infer(request)
+    assert ours.text == "in ensemble 'outer', [request id: mine] Exceeds maximum queue size"
+    assert ours == lab.rpc(server.address).infer(request)
+    assert gateway.metric("tidegate_backend_requests_total") == 4 * 3
+
+
+def test_a_crowd_is_served_by_an_ensemble_whose_step_has_a_short_queue(lab):
+    step = models.sleeper(fixed_ms=20, max_batch_size=8, queue_size=3)
+    gateway = lab.front(*lab.tritons(2, step, models.wrapper("outer", step)))
+
+    def caller(transport):
+        client = lab.client(gateway.address, transport)
+        return [client.infer("outer", ROW) for _ in range(6)]
+
+    callers = [lab.background(caller, TRANSPORTS[number % 3]) for number in range(50)]
+    answers = [answer for each in callers for answer in each.result()]
+    assert Counter(answer.text for answer in answers) == {"": 300}
+    assert [answer.output for answer in answers] == [[10]] * 300
 
 
 def test_tries_are_bounded_and_end_with_tritons_error(lab):
