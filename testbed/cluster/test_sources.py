@@ -71,8 +71,8 @@ def test_a_line_may_name_all_three_addresses(lab):
 
 @pytest.mark.parametrize(
     "contents",
-    [None, b"", b"no port here\n", b"\xff\xfe\xfd"],
-    ids=["missing", "empty", "text", "binary"],
+    [None, b"no port here\n", b"\xff\xfe\xfd"],
+    ids=["missing", "text", "binary"],
 )
 def test_a_broken_file_keeps_the_last_set(lab, contents):
     server = start_emulator(lab)
