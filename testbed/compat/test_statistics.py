@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from harness import metrics, models
+from harness.admin import Admin
 from harness.gateway import one_pool
 from harness.load import CheckedLoad
 from harness.messages import floats
@@ -114,6 +115,27 @@ def test_totals_never_fall(lab):
     wait_until(lambda: gateway.metric("tidegate_config_reloads_total", result="ok"), "the reload")
     work(staying, 1)
     expect(18)
+
+
+def test_a_server_that_leaves_and_returns_counts_once(lab):
+    staying, roaming = lab.tritons(2, models.affine())
+    gateway, client = lab.front(staying, roaming), lab.client(roaming.address, "grpc")
+
+    def pool(*servers):
+        gateway.configure(one_pool(*(server.address for server in servers)))
+        states = {server.address.grpc: "up" for server in servers}
+        wait_until(lambda: Admin(gateway).backend_states() == states, "the pool to change")
+
+    def total():
+        return merged(gateway, "affine/stats")[0]["inference_count"]
+
+    for served in (1, 2, 3):
+        assert client.infer("affine", ROW).code == "OK"
+        wait_until(lambda n=served: total() >= n, "the request's count")
+        assert total() == served
+        pool(staying)
+        assert total() == served
+        pool(staying, roaming)
 
 
 def test_the_servers_own_metrics_are_offered_by_pool_and_backend(site):
