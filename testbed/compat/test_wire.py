@@ -178,3 +178,13 @@ def test_malformed_requests_disturb_no_other(site, lab):
     assert send_bytes(rpc, b"\x0a\x7fab").code == "INTERNAL"
     gate.open()
     assert first_output(same_connection.result()) == [10]
+
+
+@pytest.mark.parametrize(("size", "status"), [(60_000, 200), (100_000, 431)])
+@pytest.mark.parametrize("count", [1, 20])
+def test_http_headers_are_limited_to_64_kib(site, size, status, count):
+    headers = {f"x-padding-{number}": "x" * (size // count) for number in range(count)}
+    # How much one read brings in varies, and must not matter.
+    for _ in range(10):
+        reply = fetch(site.gateway.address.http, "GET", "/v2/health/live", headers=headers)
+        assert reply.status == status
