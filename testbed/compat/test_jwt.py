@@ -10,6 +10,7 @@ import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from harness import files
+from harness.admin import Admin
 from harness.client import TRANSPORTS
 from harness.credentials import Credentials
 from harness.issuer import (
@@ -115,7 +116,7 @@ def test_a_key_file_is_followed_unless_it_is_broken(site, lab):
     publish(jwks, new)
     wait_until(lambda: verdicts() == [REFUSED, "OK"], "the new key set")
     files.replace(jwks, '{"keys": [')
-    wait_until(lambda: gateway.metric("tidegate_config_reloads_total", result="failed"), "a fault")
+    Admin(gateway).await_warning("credentials", jwks.name)
     assert verdicts() == [REFUSED, "OK"]
 
 
