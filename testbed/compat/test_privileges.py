@@ -7,7 +7,7 @@ from tritonclient.grpc import service_pb2
 
 from harness import models
 from harness.web import answers, fetch
-from tenancy import bearer, send_bytes, with_tokens
+from tenancy import bearer, endpoints, send_bytes, with_tokens
 
 DENIED = "PERMISSION_DENIED"
 RATE = {"trace_rate": {"value": ["7"]}}
@@ -17,19 +17,27 @@ RATE = {"trace_rate": {"value": ["7"]}}
 def farm(module_lab):
     servers = module_lab.tritons(2, models.text())
     for server in servers:
-        for name in ("cms-tagger", "atlas-tagger"):
+        for name in ("cms-tagger", "cms-pinned", "atlas-tagger"):
             models.affine(name).install(server.repository)
     tenants = with_tokens(
         user={},
         loader={"control": {"models": True}, "models": ["cms-*"], "pools": ["one"]},
         tuner={"control": {"settings": True}, "pools": ["two"]},
+        roamer={"control": {"models": True}},
         narrow={"control": {"settings": True}, "models": ["cms-*"]},
     )
     pools = {
         name: {"backends": [server.address.grpc]}
         for name, server in zip(("one", "two"), servers, strict=True)
     }
-    address = module_lab.gateway({"pools": pools, "tenants": tenants}).address
+    config = {
+        "endpoints": endpoints(first={"pools": ["one"]}, second={"pools": ["two"]}),
+        "pools": pools,
+        "models": {"cms-pinned": {"pools": ["two"]}},
+        "tenants": tenants,
+    }
+    gateway = module_lab.gateway(config)
+    address = gateway.address
 
     def holders(model):
         return [answers(server.address.http, f"/v2/models/{model}/ready") for server in servers]
@@ -40,7 +48,14 @@ def farm(module_lab):
     def post(tenant, path, body=None):
         return fetch(address.http, "POST", path, body, credentials=bearer(tenant)).status
 
-    return SimpleNamespace(address=address, holders=holders, settings=settings, post=post)
+    return SimpleNamespace(
+        gateway=gateway,
+        servers=servers,
+        address=address,
+        holders=holders,
+        settings=settings,
+        post=post,
+    )
 
 
 @pytest.mark.parametrize("tenant", ["user", "tuner"])
@@ -69,6 +84,41 @@ def test_a_privileged_tenant_loads_only_in_its_pools(farm, lab):
     assert farm.holders("cms-tagger") == [True, False]
     assert farm.post("loader", "/v2/repository/models/cms-tagger/unload") == 200
     assert farm.holders("cms-tagger") == [False, False]
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+@pytest.mark.parametrize(
+    ("tenant", "endpoint", "model", "expected"),
+    [
+        pytest.param("loader", "main", "cms-tagger", [True, False], id="tenant"),
+        pytest.param("roamer", "first", "cms-tagger", [True, False], id="endpoint"),
+        pytest.param("roamer", "main", "cms-pinned", [False, True], id="model"),
+        pytest.param("loader", "second", "cms-tagger", [False, False], id="tenant-and-endpoint"),
+        pytest.param("loader", "main", "cms-pinned", [False, False], id="tenant-and-model"),
+    ],
+)
+def test_a_load_keeps_to_the_pools_of_tenant_endpoint_and_model(
+    farm, lab, protocol, tenant, endpoint, model, expected
+):
+    address, path = farm.gateway.endpoints[endpoint], f"/v2/repository/models/{model}/load"
+    for server in farm.servers:
+        lab.callback(server.unload, model)
+    if protocol == "grpc":
+        rpc = lab.rpc(address, bearer(tenant))
+        is_done = rpc.call("RepositoryModelLoad", model_name=model).code == "OK"
+    else:
+        is_done = fetch(address.http, "POST", path, credentials=bearer(tenant)).status == 200
+    assert (farm.holders(model), is_done) == (expected, any(expected))
+
+
+@pytest.mark.parametrize(("tenant", "endpoint"), [("loader", "main"), ("roamer", "first")])
+def test_an_unload_keeps_to_the_callers_pools(farm, lab, tenant, endpoint):
+    for server in farm.servers:
+        server.load(models.affine("cms-tagger"))
+        lab.callback(server.unload, "cms-tagger")
+    rpc = lab.rpc(farm.gateway.endpoints[endpoint], bearer(tenant))
+    assert rpc.call("RepositoryModelUnload", model_name="cms-tagger").code == "OK"
+    assert farm.holders("cms-tagger") == [False, True]
 
 
 @pytest.mark.parametrize(("action", "model"), [("Load", "atlas-tagger"), ("Unload", "text")])
