@@ -319,6 +319,7 @@ def test_killing_valkey_fails_nothing_and_it_is_refilled(lab, servers, valkey, r
         await_loss(gateways)
         advance(loads)
         assert any("Valkey" in warning for warning in admin.status()["warnings"])
+        admin.await_warning("valkey", "Valkey")
         assert admin.request("PATCH", "/v1/tenants/scan", {"cap": 0.1}).status >= 500
         assert client.infer("accumulator", step(1), sequence_id=sequence, **END).output == [32]
         valkey.start()

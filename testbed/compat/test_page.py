@@ -8,7 +8,7 @@ from http.server import SimpleHTTPRequestHandler
 import pytest
 from playwright.sync_api import expect
 
-from harness import models
+from harness import files, models
 from harness.admin import ADMIN_TOKEN, WITH_ADMIN_TOKEN, Admin
 from harness.browser import Tab, chromium
 from harness.emulator import Emulator
@@ -305,3 +305,19 @@ def test_it_fits_in_both_colour_schemes(lab, servers, visit, scheme, width):
         return int(re.findall(r"\d+", colour)[0]) < 128
 
     assert (is_dark("backgroundColor"), is_dark("color")) == (scheme == "dark", scheme == "light")
+
+
+def test_warnings_come_and_go(lab, servers, visit):
+    tokens = files.replace(lab.path("scan.tokens"), SCAN.token)
+    gateway, _ = operated(lab, servers[0], tenants={"scan": {"token_files": [tokens]}})
+    good, warnings = gateway.config_file.read_bytes(), visit(gateway).page.locator("#warnings")
+
+    tokens.unlink()
+    expect(warnings).to_contain_text(tokens.name)
+    gateway.configure(good + b"[limits]\nmemmory = 1\n")
+    expect(warnings).to_contain_text("memmory")
+    expect(warnings).to_contain_text(tokens.name)
+
+    files.replace(tokens, SCAN.token)
+    gateway.configure(good)
+    expect(warnings).to_be_empty()
