@@ -148,3 +148,62 @@ tests:
               summary: Valkey is out of reach for 1 of the gateway's replicas.
               description: They serve on with equal slices of every cap, and refuse admin changes.
       - { alertname: TidegateValkeyLost, eval_time: 10m }
+
+  - name: a warning of any replica fires the alert of its kind once, and only while it lasts
+    interval: 1m
+    input_series:
+      - { series: 'tidegate_warnings{instance="a",kind="credentials"}', values: 1 0 0 2x4 0x30 }
+      - { series: 'tidegate_warnings{instance="b",kind="credentials"}', values: 1 0 0 1x4 0x30 }
+      - { series: 'tidegate_warnings{instance="a",kind="reload"}', values: 0x38 }
+      - { series: 'tidegate_warnings{instance="b",kind="reload"}', values: 0x9 1x4 0x23 }
+      - { series: 'tidegate_warnings{instance="a",kind="backend"}', values: 0x19 1x12 0x5 }
+      - { series: 'tidegate_warnings{instance="a",kind="guarantees"}', values: 1x38 }
+    alert_rule_test:
+      - { alertname: TidegateCredentialsUnusable, eval_time: 4m }
+      - alertname: TidegateCredentialsUnusable
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: A file or URL with tokens, CAs or keys is empty, missing or invalid.
+              description: Its callers are refused, or an older copy is in use. `tidegate status` names it.
+      - { alertname: TidegateCredentialsUnusable, eval_time: 13m }
+      - { alertname: TidegateReloadRefused, eval_time: 6m }
+      - alertname: TidegateReloadRefused
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: The gateway refused its new configuration, and runs on with the old one.
+              description: It may not start again as it is. `tidegate status` shows the mistake.
+      - { alertname: TidegateReloadRefused, eval_time: 31m }
+      - { alertname: TidegateServerImpaired, eval_time: 28m }
+      - alertname: TidegateServerImpaired
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: A server's HTTP port is out of reach, or its Triton is too old.
+              description: It serves gRPC, but HTTP requests may fail. `tidegate status` names it.
+      - { alertname: TidegateServerImpaired, eval_time: 35m }
+      - { alertname: TidegateCannotWrite, eval_time: 31m }
+
+  - name: a full disk says what is not written
+    interval: 1m
+    input_series:
+      - { series: 'tidegate_warnings{instance="a",kind="trace"}', values: 1x7 0x4 }
+      - { series: 'tidegate_warnings{instance="a",kind="state"}', values: 0 1x7 0x3 }
+    alert_rule_test:
+      - { alertname: TidegateCannotWrite, eval_time: 4m }
+      - alertname: TidegateCannotWrite
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { severity: warning, kind: trace }
+            exp_annotations:
+              summary: The gateway cannot write its trace.
+              description: Trace lines are dropped, or usage will be lost at an exit. Look for a full disk.
+          - exp_labels: { severity: warning, kind: state }
+            exp_annotations:
+              summary: The gateway cannot write its state.
+              description: Trace lines are dropped, or usage will be lost at an exit. Look for a full disk.
+      - { alertname: TidegateCannotWrite, eval_time: 10m }

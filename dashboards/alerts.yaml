@@ -82,3 +82,39 @@ groups:
         annotations:
           summary: Valkey is out of reach for {{ $value }} of the gateway's replicas.
           description: They serve on with equal slices of every cap, and refuse admin changes.
+
+      - alert: TidegateCredentialsUnusable
+        expr: max by (namespace, job) (tidegate_warnings{kind="credentials"}) > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: A file or URL with tokens, CAs or keys is empty, missing or invalid.
+          description: Its callers are refused, or an older copy is in use. `tidegate status` names it.
+
+      - alert: TidegateReloadRefused
+        expr: max by (namespace, job) (tidegate_warnings{kind="reload"}) > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: The gateway refused its new configuration, and runs on with the old one.
+          description: It may not start again as it is. `tidegate status` shows the mistake.
+
+      - alert: TidegateCannotWrite
+        expr: max by (namespace, job, kind) (tidegate_warnings{kind=~"trace|state"}) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The gateway cannot write its {{ $labels.kind }}.
+          description: Trace lines are dropped, or usage will be lost at an exit. Look for a full disk.
+
+      - alert: TidegateServerImpaired
+        expr: max by (namespace, job) (tidegate_warnings{kind="backend"}) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: A server's HTTP port is out of reach, or its Triton is too old.
+          description: It serves gRPC, but HTTP requests may fail. `tidegate status` names it.
