@@ -36,6 +36,11 @@ def perf_analyzer() -> Path:
     return _installed(CACHE / "perf-analyzer/run", "perf-analyzer")
 
 
+def clients_python() -> Path:
+    """The interpreter that has hermes and coffea."""
+    return _installed(CACHE / "clients/bin/python", "clients")
+
+
 def _installed(path: Path, component: str) -> Path:
     if not path.is_file():
         raise MissingComponentError(
