@@ -26,6 +26,8 @@ use crate::{
     upstream::{Dialled, Upstream},
 };
 
+/// How long the exit waits for attempts whose clients have gone. Cutting one off can crash Triton.
+const ABANDONED_WORK: Duration = Duration::from_secs(5);
 /// How long the exit waits for the disk, Valkey and the collector.
 const LAST_WRITES: Duration = Duration::from_secs(20);
 
@@ -83,9 +85,13 @@ async fn serve(source: Source, workers: usize) -> anyhow::Result<()> {
         tracing::info!("shutting down: finishing accepted requests");
         stopping.cancel();
         reloader.listeners.close_grpc();
+        let finished = async {
+            workers.idle().await;
+            let _ = timeout(ABANDONED_WORK, parts.fleet.settled()).await;
+        };
         let patience = parts.config.load().limits.shutdown;
         tokio::select! {
-            () = workers.idle() => tracing::info!("stopped"),
+            () = finished => tracing::info!("stopped"),
             () = sleep(patience) => tracing::warn!("requests were cut off (limits.shutdown)"),
             () = stop.asked() => tracing::warn!("requests were cut off by a second signal"),
         }

@@ -36,11 +36,10 @@ pub trait Exchange: Send + Sync + 'static {
     }
 }
 
-/// One attempt's destination, and what is left of the request's time.
+/// One attempt's destination. It has no deadline: one that passes inside Triton can crash it.
 pub struct Leg {
     pub model: Arc<ModelVersion>,
     pub holder: Arc<Holder>,
-    pub timeout: Option<Duration>,
     /// What remains of Triton's `timeout` parameter, in microseconds.
     pub queue_timeout: Option<u64>,
     pub reply_limit: usize,
@@ -63,30 +62,6 @@ pub struct Attempted<R> {
     pub error: Option<Status>,
 }
 
-/// When a deadline passes inside Triton, it ends the call several times over. That breaks HTTP/2's
-/// rules, and the connection with all its calls. So the gateway gives up just before.
-fn patience(leg: &Leg) -> Option<Duration> {
-    leg.timeout.map(|timeout| timeout - (timeout / 10).min(Duration::from_millis(25)))
-}
-
-async fn send_until_deadline<E: Exchange>(
-    exchange: &E,
-    leg: &Leg,
-    sent: Instant,
-) -> Result<(E::Reply, Ending), CallError> {
-    let expired = async {
-        match patience(leg).and_then(|patience| sent.checked_add(patience)) {
-            Some(at) => Box::pin(tokio::time::sleep_until(at)).await,
-            None => std::future::pending().await,
-        }
-    };
-    tokio::select! {
-        biased;
-        result = exchange.send(leg) => result,
-        () = expired => Err(CallError::Broken("its deadline has passed".into())),
-    }
-}
-
 pub async fn attempt<E: Exchange>(
     dispatcher: &Dispatcher,
     exchange: &E,
@@ -100,20 +75,18 @@ pub async fn attempt<E: Exchange>(
         |outcome, status| Attempted { reply: Err(status), outcome: Some(outcome), error: None };
     let mut result = match on_trial && is_down().await {
         true => Err(CallError::Unsent("it is down".into())),
-        false => send_until_deadline(exchange, &leg, sent).await,
+        false => exchange.send(&leg).await,
     };
     // After GOAWAY a new connection will do, and a sequence has no other server to go to.
     if leg.model.may_keep_state && matches!(result, Err(CallError::Unsent(_))) && !is_down().await {
-        result = Box::pin(send_until_deadline(exchange, &leg, sent)).await;
+        result = Box::pin(exchange.send(&leg)).await;
     }
-    let is_late = || patience(&leg).is_some_and(|patience| sent.elapsed() >= patience);
     let error = match result {
         Ok((reply, Ending::Streaming)) => {
             return Attempted { reply: Ok(reply), outcome: None, error: None };
         }
         Ok((reply, Ending::Status(status))) => {
             let outcome = match classify(&status, id) {
-                Outcome::Failed if is_late() => Outcome::Expired,
                 // The client's own limit says nothing about the server's room.
                 Outcome::Full
                     if leg
@@ -134,12 +107,6 @@ pub async fn attempt<E: Exchange>(
             };
         }
         Err(error @ CallError::TooLarge(_)) => return failed(Outcome::Invalid, error.into()),
-        Err(_) if is_late() => {
-            return failed(
-                Outcome::Expired,
-                Status::new(Code::DEADLINE_EXCEEDED, "Deadline Exceeded"),
-            );
-        }
         Err(error) => error,
     };
 

@@ -1,7 +1,7 @@
 //! One request's attempts, from its submission to its answer.
 
 use std::{
-    future::poll_fn,
+    future::{pending, poll_fn},
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -11,7 +11,7 @@ use std::{
 use smallvec::SmallVec;
 use tidegate_protos::Status;
 use tidegate_scheduler::{Dispatch, Outcome, PermitId, Refusal, Request, RequestId, Verdict};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use super::{
     Inference,
@@ -169,8 +169,21 @@ impl<E: Exchange> Flight<E> {
         record: &mut Record,
         reader: Option<&Account>,
     ) -> Landing<E::Reply> {
+        // In the queue the scheduler keeps the time. Once the request is out, only its answer is given up.
+        let mut deadline = None;
         loop {
-            match self.running().next().await {
+            let expired = async {
+                match &mut deadline {
+                    Some(deadline) => deadline.await,
+                    None => pending().await,
+                }
+            };
+            let progress = tokio::select! {
+                biased;
+                progress = self.running().next() => progress,
+                () = expired => return Landing::Refused(Refusal::Deadline),
+            };
+            match progress {
                 Progress::Notice(Notice::Refuse(why, waited_for)) => {
                     record.waited_for = waited_for;
                     return Landing::Refused(why);
@@ -188,6 +201,7 @@ impl<E: Exchange> Flight<E> {
                     }
                     let attempt = self.start(permit, dispatch, record);
                     self.running().attempts.push(attempt);
+                    deadline = record.deadline().map(|at| Box::pin(sleep_until(at)));
                 }
                 Progress::Finished(mut attempt, Attempted { reply, outcome, error }) => {
                     record.attempted(&attempt.permit.holder, attempt.sent, outcome, error);
@@ -219,7 +233,6 @@ impl<E: Exchange> Flight<E> {
         let leg = Leg {
             model: self.bill.model.clone(),
             holder: permit.holder.clone(),
-            timeout: record.job.timeout.map(|timeout| left(timeout, record.job.began)),
             // Zero would mean no limit.
             queue_timeout: record
                 .queue_timeout()

@@ -6,7 +6,7 @@ use http::HeaderMap;
 use prost::Message;
 use tidegate_protos::{
     Code, Status,
-    grpc::{self, CallError, Reply, format_timeout, frame},
+    grpc::{self, CallError, Reply, frame},
     inference::{InferParameter, ModelInferRequest, infer_parameter::ParameterChoice},
     method,
     scan::{RequestHead, ScanError, scan_protobuf},
@@ -51,10 +51,6 @@ impl Outbound {
 
     /// The last value of a field wins, so changes are appended and the tensors stay untouched.
     pub fn prepare(&self, path: &'static str, leg: &Leg) -> Rpc {
-        let mut headers = self.headers.clone();
-        if let Some(timeout) = leg.timeout {
-            headers.insert(grpc::TIMEOUT, format_timeout(timeout));
-        }
         let timeout = leg.queue_timeout.map(|micros| InferParameter {
             parameter_choice: Some(ParameterChoice::Int64Param(micros as i64)),
         });
@@ -71,7 +67,12 @@ impl Outbound {
         };
         let mut message = self.body.bytes.clone();
         message.push(changes.encode_to_vec().into());
-        Rpc { path, headers, framed: frame(message, false), reply_limit: leg.reply_limit }
+        Rpc {
+            path,
+            headers: self.headers.clone(),
+            framed: frame(message, false),
+            reply_limit: leg.reply_limit,
+        }
     }
 
     pub async fn call(&self, path: &'static str, leg: &Leg) -> Result<Reply, CallError> {

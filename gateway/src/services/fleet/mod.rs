@@ -19,7 +19,7 @@ use monitor::News;
 use parking_lot::Mutex;
 pub use standby::Remembered;
 use standby::Standby;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::{
     base::{
@@ -253,6 +253,14 @@ impl Fleet {
         state.lanes.publish(&self.config.load(), &members, leaving);
         gone.iter()
             .for_each(|standby| self.dispatcher.apply(Change::RemoveServer(standby.backend.id)));
+    }
+
+    /// Resolves when no attempt of this gateway's is on any server.
+    pub async fn settled(&self) {
+        let is_busy = |server: &Server| self.dispatcher.server(server.backend.id).in_flight > 0;
+        while self.state.lock().servers.iter().any(is_busy) {
+            sleep(REVIEW_EVERY / 10).await;
+        }
     }
 
     /// From all replicas.

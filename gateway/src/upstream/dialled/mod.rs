@@ -2,6 +2,7 @@
 
 mod http_pool;
 mod probe;
+mod shield;
 
 use std::time::Duration;
 
@@ -9,9 +10,11 @@ use futures_util::{StreamExt, future::BoxFuture, stream};
 use http::{Request, Response};
 use http_pool::HttpPool;
 use probe::Probes;
+use shield::Shield;
 use tidegate_protos::{
     Rope,
     grpc::{Call, CallError, Channel, Reply},
+    method,
     tls::Alpn,
 };
 use tokio::sync::Mutex;
@@ -30,12 +33,19 @@ pub struct Dialled {
     channels: Box<[Mutex<Option<Channel>>]>,
     http: HttpPool,
     probes: Probes,
+    shield: Shield,
 }
 
 impl Dialled {
     pub fn new(config: Live<BackendConfig>, workers: usize) -> Dialled {
         let channels = (0..=workers).map(|_| Mutex::default()).collect();
-        Dialled { config, channels, http: HttpPool::new(workers + 1), probes: Probes::default() }
+        Dialled {
+            config,
+            channels,
+            http: HttpPool::new(workers + 1),
+            probes: Probes::default(),
+            shield: Shield::default(),
+        }
     }
 
     /// This thread's gRPC connection.
@@ -57,9 +67,16 @@ impl Dialled {
 
 impl Upstream for Dialled {
     fn unary(&self, Rpc { path, headers, framed, reply_limit }: Rpc) -> Pending<'_, Reply> {
-        Box::pin(
-            async move { self.channel().await?.unary(path, headers, framed, reply_limit).await },
-        )
+        Box::pin(async move {
+            let channel = self.channel().await?;
+            let call = async move { channel.unary(path, headers, framed, reply_limit).await };
+            match path {
+                method!("ModelInfer") | method!("ModelStreamInfer") => {
+                    self.shield.around(call).await
+                }
+                _ => call.await,
+            }
+        })
     }
 
     fn stream(&self, Rpc { path, headers, framed, reply_limit }: Rpc) -> Pending<'_, Replies> {
