@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tidegate_protos::inference::{
     ModelConfig, ModelMetadataResponse, ModelSequenceBatching, model_config::SchedulingChoice,
     model_ensembling::Step as Part, model_metadata_response::TensorMetadata,
-    model_sequence_batching::StrategyChoice,
+    model_queue_policy::TimeoutAction, model_sequence_batching::StrategyChoice,
 };
 use tidegate_scheduler::{Execution, LaneSpec, SequenceSpec};
 
@@ -91,6 +91,26 @@ impl Description {
             }
             _ => None,
         }
+    }
+
+    /// Whether Triton would reject a request that waits longer than its `timeout` parameter says.
+    /// Clients rely on its being ignored otherwise: hermes sends 60, and means seconds.
+    pub fn honours_timeout(&self, micros: u64, priority: u64) -> bool {
+        let Some(SchedulingChoice::DynamicBatching(batching)) = self.scheduling() else {
+            return false;
+        };
+        let level = if (1..=batching.priority_levels).contains(&priority) {
+            priority
+        } else {
+            batching.default_priority_level
+        };
+        let own =
+            batching.priority_queue_policy.get(&level).filter(|_| batching.priority_levels > 0);
+        own.copied().or(batching.default_queue_policy).is_some_and(|policy| {
+            policy.allow_timeout_override
+                && micros < policy.default_timeout_microseconds
+                && policy.timeout_action() == TimeoutAction::Reject
+        })
     }
 
     pub fn gpu_ids(&self) -> impl Iterator<Item = i32> {

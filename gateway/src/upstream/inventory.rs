@@ -13,7 +13,7 @@ use tidegate_protos::{
     method,
 };
 
-use super::{Description, Rpc, Upstream};
+use super::{Description, MAX_NESTING, Rpc, Upstream};
 use crate::base::names::{ModelKey, Version};
 
 /// Descriptions that are read again on each poll, in case a reload has changed them.
@@ -81,6 +81,20 @@ impl Inventory {
         versions
             .rfind(|((_, version), _)| part.model_version < 0 || *version == wanted)
             .map(|(key, found)| (key, &**found))
+    }
+
+    /// The models whose queues a request to this one passes: itself, or an ensemble's parts.
+    pub fn leaves(&self, model: &Arc<Description>) -> Vec<Arc<Description>> {
+        let (mut level, mut leaves) = (vec![model.clone()], Vec::new());
+        for _ in 0..=MAX_NESTING {
+            let (ensembles, plain): (Vec<_>, Vec<_>) =
+                level.into_iter().partition(|model| !model.parts().is_empty());
+            leaves.extend(plain);
+            let parts = ensembles.iter().flat_map(|ensemble| ensemble.parts());
+            let keys: BTreeSet<_> = parts.filter_map(|part| Some(self.part(part)?.0)).collect();
+            level = keys.into_iter().map(|key| self.ready[key].clone()).collect();
+        }
+        leaves
     }
 
     pub fn gpus(&self) -> u32 {

@@ -90,6 +90,10 @@ impl Scheduler {
         if self.sequences.len() >= MAX_SEQUENCES && !self.sequences.contains_key(&key) {
             return self.refuse(now, id, Refusal::TooManySequences);
         }
+        // As in Triton, only a sequence that finds no slot can time out.
+        if self.sequences.contains_key(&key) || self.has_free_slot(id) {
+            self.requests[id].request.start_by = None;
+        }
         let sequence = self.sequences.entry(key.clone()).or_default();
         if sequence.current.is_some() {
             sequence.later.push_back(id);
@@ -98,6 +102,14 @@ impl Scheduler {
             sequence.current = Some(id);
             self.run_step(now, &key, id);
         }
+    }
+
+    fn has_free_slot(&self, id: RequestId) -> bool {
+        let request = &self.requests[id].request;
+        let mut lanes = self.models.get(request.model).into_iter().flat_map(|model| &model.lanes);
+        lanes.any(|lane| {
+            lane.takes(request.affinity.allowed, request.rows) && lane.has_sequence_slot()
+        })
     }
 
     fn run_step(&mut self, now: Time, key: &Key, id: RequestId) {

@@ -256,6 +256,26 @@ fn steps_run_in_order_on_their_server_and_starts_wait_for_a_slot() {
 }
 
 #[test]
+fn only_a_sequence_without_a_slot_times_out() {
+    let mut rig = Rig::new(&[STATEFUL]);
+    let mut hurried = |key: u8, start| {
+        rig.submit(|request| {
+            request.step = Some(Step { key: [key].into(), start, end: false });
+            request.start_by = Some(Time(1));
+        })
+    };
+    let (_, later, without_slot) = (hurried(1, true), hurried(1, false), hurried(2, true));
+    let first = rig.dispatched();
+    rig.wait(0.5);
+    let why = Refusal::QueueTimeout;
+    assert!(
+        matches!(rig.events()[..], [Event::Refuse { request, why: given, .. }] if (request, given) == (without_slot, why))
+    );
+    rig.finish(first, Outcome::Served);
+    assert_eq!(rig.dispatched().request, later);
+}
+
+#[test]
 fn an_idle_sequence_frees_its_slot() {
     let mut rig = Rig::new(&[STATEFUL]);
     rig.step(1, true, false);

@@ -10,6 +10,19 @@ pub fn lost_in_mid_reply(error: &CallError) -> Status {
     Status::unavailable(format!("the server was lost in mid-reply: {error}"))
 }
 
+/// Triton's words.
+fn timeout_expired(record: &Record) -> String {
+    let model = record.model.as_ref();
+    let text = match model.and_then(|model| model.sequence_idle) {
+        Some(_) => "timeout of the corresponding sequence has been expired",
+        None => "Request timeout expired",
+    };
+    match model.filter(|model| !model.description().parts().is_empty()) {
+        Some(ensemble) => format!("in ensemble '{}', {text}", ensemble.name),
+        None => text.into(),
+    }
+}
+
 impl Inference {
     pub(super) fn explain(&self, record: &Record, why: Refusal) -> Status {
         let (model, waited) = (&record.job.head.model, record.arrived.elapsed().as_secs_f64());
@@ -23,7 +36,7 @@ impl Inference {
             Refusal::NoModel => {
                 Status::unknown_model(Code::UNAVAILABLE, model, "has no available versions")
             }
-            Refusal::QueueTimeout => Status::unavailable("Request timeout expired"),
+            Refusal::QueueTimeout => Status::unavailable(timeout_expired(record)),
             // What clients say themselves, whichever side notices first.
             Refusal::Deadline => Status::new(Code::DEADLINE_EXCEEDED, "Deadline Exceeded"),
             Refusal::Hopeless => Status::new(

@@ -143,6 +143,7 @@ fn model_version(
             .iter()
             .filter_map(|holder| Some(holder.spec.sequences?.idle_limit))
             .max(),
+        leaves: offers[0].inventory.leaves(&offers[0].description),
         metrics: metrics.for_model(&name),
         holders,
         name,

@@ -7,6 +7,7 @@ mod view;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub use assemble::{Member, assemble};
+use tidegate_protos::scan::RequestHead;
 use tidegate_scheduler::{LaneSpec, ModelId, Pools, ServerId};
 pub use view::View;
 
@@ -57,6 +58,8 @@ pub struct ModelVersion {
     pub may_keep_state: bool,
     /// How long its servers keep an idle sequence, if they say.
     pub sequence_idle: Option<Duration>,
+    /// The models whose queues its requests pass, on its first server.
+    leaves: Vec<Arc<Description>>,
     pub metrics: Arc<ModelMetrics>,
 }
 
@@ -95,6 +98,19 @@ impl Catalog {
 }
 
 impl ModelVersion {
+    /// How long the request may wait, if Triton would hold it to its `timeout` parameter.
+    pub fn queue_timeout(&self, head: &RequestHead) -> Option<Duration> {
+        let is_honoured = match self.sequence_idle {
+            _ if head.timeout == 0 => false,
+            // The scheduler lets it expire only for want of a slot.
+            Some(_) => head.sequence_start,
+            None => {
+                self.leaves.iter().any(|leaf| leaf.honours_timeout(head.timeout, head.priority))
+            }
+        };
+        is_honoured.then(|| Duration::from_micros(head.timeout))
+    }
+
     pub fn description(&self) -> &Description {
         &self.holders[0].description
     }

@@ -86,7 +86,7 @@ impl Record {
     }
 
     pub fn queue_timeout(&self) -> Option<Duration> {
-        (self.job.head.timeout > 0).then(|| Duration::from_micros(self.job.head.timeout))
+        self.model.as_ref()?.queue_timeout(&self.job.head)
     }
 
     pub fn dispatched(&mut self, dispatch: &Dispatch, holder: &Arc<Holder>, now: Instant) {
