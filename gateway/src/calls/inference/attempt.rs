@@ -11,6 +11,9 @@ use crate::services::{
     dispatch::{Change, Dispatcher},
 };
 
+/// Triton puts this, a name and `', ` before the error of an ensemble's part.
+const IN_ENSEMBLE: &str = "in ensemble '";
+
 /// How one protocol sends a request to a server.
 pub trait Exchange: Send + Sync + 'static {
     type Reply: Send + 'static;
@@ -87,6 +90,13 @@ pub async fn attempt<E: Exchange>(
         }
         Ok((reply, Ending::Status(status))) => {
             let outcome = match classify(&status, id) {
+                // Its earlier parts may have run.
+                Outcome::Full | Outcome::Declined
+                    if !leg.model.rule.retry_executed
+                        && status.message.starts_with(IN_ENSEMBLE) =>
+                {
+                    Outcome::Invalid
+                }
                 // The client's own limit says nothing about the server's room.
                 Outcome::Full
                     if leg
@@ -134,7 +144,13 @@ fn classify(status: &Status, id: &str) -> Outcome {
         return Outcome::Served;
     }
     let prefix = format!("[request id: {}] ", if id.is_empty() { "<id_unknown>" } else { id });
-    let text = status.message.strip_prefix(&prefix).unwrap_or(&status.message);
+    let mut text = status.message.as_str();
+    while let Some((_, inner)) =
+        text.strip_prefix(IN_ENSEMBLE).and_then(|rest| rest.split_once("', "))
+    {
+        text = inner;
+    }
+    let text = text.strip_prefix(&prefix).unwrap_or(text);
     let starts = |starts: &[&str]| starts.iter().any(|start| text.starts_with(start));
     let stopping = [
         "Server exiting",
@@ -172,6 +188,8 @@ mod tests {
     fn unavailable_alone_decides_nothing() {
         for (text, outcome) in [
             ("[request id: <id_unknown>] Exceeds maximum queue size", Outcome::Full),
+            ("in ensemble 'a', in ensemble 'b', Exceeds maximum queue size", Outcome::Full),
+            ("in ensemble 'a', CUDA out of memory", Outcome::Failed),
             ("Server exiting", Outcome::Declined),
             ("Request for unknown model: 'm' version 2 is not at ready state", Outcome::Declined),
             ("CUDA out of memory", Outcome::Failed),
