@@ -18,6 +18,10 @@ use crate::base::names::{ModelKey, Version};
 
 /// Descriptions that are read again on each poll, in case a reload has changed them.
 const REREAD_PER_POLL: usize = 4;
+/// Statistics are a long answer, so new models that the index lacks are looked for less often.
+const POLLS_PER_SEARCH: usize = 8;
+/// Earlier ones answer HTTP 400 for their own faults, which are then not tried elsewhere.
+pub const OLDEST_TRITON: &str = "2.42";
 /// Bounds the catalog and the metric labels, whatever a server reports.
 const MAX_MODELS: usize = 4096;
 
@@ -27,6 +31,8 @@ pub struct Inventory {
     /// Unloaded or failed, which Triton tells apart from never heard of.
     pub unready: BTreeSet<ModelKey>,
     pub extensions: Vec<String>,
+    /// Set for a Triton that is older than the gateway supports.
+    pub obsolete_version: Option<String>,
 }
 
 impl Inventory {
@@ -38,14 +44,23 @@ impl Inventory {
         known: &Inventory,
         round: Option<usize>,
     ) -> Result<Inventory, Status> {
-        let mut inventory =
-            Inventory { extensions: known.extensions.clone(), ..Inventory::default() };
+        let mut inventory = Inventory {
+            extensions: known.extensions.clone(),
+            obsolete_version: known.obsolete_version.clone(),
+            ..Inventory::default()
+        };
         if round.is_none() {
             let metadata: ServerMetadataResponse =
                 server.ask(method!("ServerMetadata"), &ServerMetadataRequest {}).await?;
+            let is_obsolete = metadata.name == "triton"
+                && Version::new(metadata.version.clone()) < Version::new(OLDEST_TRITON.into());
+            inventory.obsolete_version = is_obsolete.then_some(metadata.version);
             inventory.extensions = metadata.extensions;
         }
-        let listed = list(server, named).await?;
+        let mut listed = list(server, named).await?;
+        if inventory.has_extension("statistics") {
+            add_unlisted(server, &mut listed, known, round).await?;
+        }
         let count = listed.len().max(1);
         let stale = round.map_or(0, |round| round.wrapping_mul(REREAD_PER_POLL) % count);
         for (position, (key, is_ready)) in listed.into_iter().enumerate() {
@@ -139,6 +154,33 @@ async fn list(
         Err(status) if status.code == Code::UNIMPLEMENTED => list_by_name(server, named).await,
         Err(status) => Err(status),
     }
+}
+
+/// The index describes the repository. A model whose folder has gone, or that was uploaded with its
+/// files, is served and not listed there, but it has statistics.
+async fn add_unlisted(
+    server: &(dyn Upstream + 'static),
+    listed: &mut BTreeMap<ModelKey, bool>,
+    known: &Inventory,
+    round: Option<usize>,
+) -> Result<(), Status> {
+    let mut candidates: BTreeSet<_> = known.ready.keys().cloned().collect();
+    if round.is_none_or(|round| round.is_multiple_of(POLLS_PER_SEARCH)) {
+        let all = server.ask(method!("ModelStatistics"), &ModelStatisticsRequest::default()).await;
+        let ModelStatisticsResponse { model_stats } = all.unwrap_or_default();
+        candidates
+            .extend(model_stats.into_iter().map(|model| (model.name, Version::new(model.version))));
+    }
+    candidates.retain(|key| !listed.contains_key(key));
+    for key in candidates.into_iter().take(MAX_MODELS.saturating_sub(listed.len())) {
+        let request = ModelReadyRequest { name: key.0.clone(), version: key.1.to_string() };
+        match server.ask(method!("ModelReady"), &request).await {
+            Ok(ModelReadyResponse { ready: true }) => drop(listed.insert(key, true)),
+            Err(status) if status.code == Code::UNAVAILABLE => return Err(status),
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 async fn list_by_name(

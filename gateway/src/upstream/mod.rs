@@ -16,7 +16,7 @@ pub use description::{Description, MAX_NESTING, Signature};
 pub use dialled::Dialled;
 use futures_util::{TryStreamExt, future::BoxFuture, stream::BoxStream};
 use http::{HeaderMap, Request, Response};
-pub use inventory::Inventory;
+pub use inventory::{Inventory, OLDEST_TRITON};
 pub use nobody::Nobody;
 use prost::Message;
 pub use rest::{http_get, http_request, status_of, whole_response};
@@ -72,6 +72,8 @@ pub enum Probed {
     /// It answers, and takes no work for this reason.
     Draining(String),
     Down(String),
+    /// It lives, and is too busy to say more.
+    Busy,
     Silent,
 }
 

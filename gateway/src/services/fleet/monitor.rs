@@ -25,11 +25,11 @@ use crate::{
         dispatch::{Change, Dispatcher},
         statistics::Totals,
     },
-    upstream::{Backend, Inventory, Probed},
+    upstream::{Backend, Inventory, OLDEST_TRITON, Probed},
 };
 
 /// Listing a repository in a bucket can be slow while the server is well.
-const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
+const LISTING_TIMEOUT: Duration = Duration::from_secs(60);
 /// A slow listing is repeated less often: after this many times as long as it took.
 const LISTING_REST: u32 = 10;
 /// However often requests ask for a look, looks are this far apart.
@@ -133,6 +133,10 @@ impl Monitors {
                     self.dispatcher.apply(Change::RoundTrip(backend.id, least));
                     (Health::Up, String::new())
                 }
+                Probed::Busy if backend.health() != Some(Health::Draining) => {
+                    (Health::Up, String::new())
+                }
+                Probed::Busy => (Health::Draining, String::new()),
                 Probed::Draining(reason) => (Health::Draining, reason),
                 Probed::Down(reason) => (Health::Down, reason),
                 Probed::Silent => (Health::Silent, "it does not answer".into()),
@@ -157,7 +161,7 @@ impl Monitors {
     }
 
     async fn follow_models(&self, backend: &Backend, tell: &impl Fn(&Backend, News)) {
-        let mut complaint = None;
+        let (mut complaint, obsolete) = (None, self.warnings.slot(Concern::Backend));
         for round in 0.. {
             let began = Instant::now();
             let (health, known, is_doubted) = {
@@ -177,6 +181,12 @@ impl Monitors {
                 match read.unwrap_or_else(|_| Err("it does not answer".into())) {
                     Ok(inventory) if inventory == *known => {}
                     Ok(inventory) => {
+                        obsolete.set(inventory.obsolete_version.iter().map(|version| {
+                            format!(
+                                "backend {}: Triton {version} is older than {OLDEST_TRITON}, so its faults over HTTP are not retried",
+                                backend.name
+                            )
+                        }));
                         backend.set_inventory(inventory);
                         tell(backend, News::ModelsChanged);
                     }
@@ -195,11 +205,7 @@ impl Monitors {
             if health.is_some() && is_doubted {
                 backend.surveyed.send_replace(Some(began));
             }
-            let rest = if is_doubted {
-                Duration::ZERO
-            } else {
-                (began.elapsed() * LISTING_REST).min(LISTING_TIMEOUT)
-            };
+            let rest = began.elapsed() * LISTING_REST;
             pause(&backend.list_now, self.interval().max(rest)).await;
         }
     }

@@ -1,6 +1,7 @@
 //! Whether a dialled server lives, and takes work.
 
 use std::{
+    future::pending,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -15,7 +16,7 @@ use tidegate_protos::{
 };
 use tokio::{
     sync::Mutex,
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{Dialled, HttpPool};
@@ -39,6 +40,18 @@ async fn ping(channel: &Channel) -> Result<Reply, CallError> {
         .await
 }
 
+/// Triton answers all control calls on one thread, which a slow listing holds for seconds. A method
+/// that it does not have is refused from another.
+async fn knock(server: &Dialled, usual: Option<Channel>) -> Result<Reply, CallError> {
+    let channel = match usual {
+        Some(channel) => channel,
+        None => server.new_channel().await?,
+    };
+    channel
+        .unary(method!("NoSuchMethod"), Default::default(), frame(Rope::default(), false), 1024)
+        .await
+}
+
 /// On a new connection. One that is merely accepted may be closed at once.
 async fn ping_http(
     address: &HostPort,
@@ -50,11 +63,22 @@ async fn ping_http(
 
 pub async fn probe(server: &Dialled, patience: Duration) -> Probed {
     let mut channel = server.probes.channel.lock().await;
-    let probed = match timeout(patience, ask(server, &mut channel)).await {
+    let (usual, mut is_alive) = (channel.clone(), false);
+    let second_opinion = async {
+        sleep(patience / 2).await;
+        is_alive = knock(server, usual).await.is_ok();
+        pending().await
+    };
+    let answer = tokio::select! {
+        answer = timeout(patience, ask(server, &mut channel)) => answer,
+        never = second_opinion => never,
+    };
+    let probed = match answer {
         Ok(answer) => answer.unwrap_or_else(|error| Probed::Down(error.to_string())),
+        Err(_) if is_alive => Probed::Busy,
         Err(_) => Probed::Silent,
     };
-    if !matches!(probed, Probed::Up(_)) {
+    if !matches!(probed, Probed::Up(_) | Probed::Busy) {
         *channel = None;
     }
     if matches!(probed, Probed::Down(_)) {
