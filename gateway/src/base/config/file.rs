@@ -126,6 +126,8 @@ pub struct Pool {
     pub window: Option<NonZeroU32>,
     pub models: Vec<String>,
     pub tls: Option<ClientTls>,
+    /// Checked by hand, since serde's errors would quote a secret.
+    pub headers: Option<Spanned<toml::Value>>,
     pub exempt_from_caps: bool,
     pub dns: Option<Spanned<String>>,
     pub refresh: Option<Spanned<Span>>,

@@ -19,6 +19,7 @@ use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc, time
 pub use address::{HostPort, is_loopback, parse_url};
 pub use error::{ConfigError, Origin};
 pub use file::Service;
+use http::HeaderMap;
 use ipnet::IpNet;
 pub use services::{Discovery, ReplicasConfig, TelemetryConfig};
 pub use tenants::{Amount, Grants, IssuerConfig, KeySource, TenantRules};
@@ -113,6 +114,8 @@ pub struct Pool {
     pub models: Vec<String>,
     pub grpc_tls: Option<Arc<Connector>>,
     pub http_tls: Option<Arc<Connector>>,
+    /// Sent with every call to its servers. They may be secret.
+    pub headers: HeaderMap,
     is_exempt: bool,
     pub discovery: Option<Discovery>,
     /// Of each server, unless its own table says otherwise.

@@ -2,8 +2,10 @@
 
 use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
+use http::{HeaderMap, HeaderName, HeaderValue};
 use tidegate_scheduler::{Affinity, Policy, Pools, Settings};
 use toml::Spanned;
+use wildmatch::WildMatch;
 
 use super::{
     BackendConfig, Config, ConfigError, HealthChecks, HostPort, Limits, ModelRule, Origin, Pool,
@@ -16,6 +18,19 @@ use super::{
 pub type Result<T> = std::result::Result<T, ConfigError>;
 
 const DEFAULT_POOL: &str = "default";
+const MAX_HEADERS: usize = 64;
+/// These say how a message is carried.
+const FRAMING_HEADERS: [&str; 9] = [
+    "connection",
+    "content-*",
+    "grpc-*",
+    "host",
+    "keep-alive",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+    "inference-header-*",
+];
 /// gRPC's own limit.
 const LARGEST_MESSAGE: usize = i32::MAX as usize;
 
@@ -176,6 +191,7 @@ impl Resolver<'_> {
             models,
             grpc_tls,
             http_tls,
+            headers: self.headers(table.headers.as_ref())?,
             is_exempt,
             discovery,
             gpus,
@@ -183,6 +199,35 @@ impl Resolver<'_> {
         });
         self.pools.push(pool.clone());
         Ok(pool)
+    }
+
+    fn headers(&self, table: Option<&Spanned<toml::Value>>) -> Result<HeaderMap> {
+        let Some(table) = table else { return Ok(HeaderMap::new()) };
+        let origin = self.text.origin(table.span());
+        let mistyped = || {
+            origin
+                .error("`headers` must be a table of texts")
+                .fix("write headers = { NAME = \"VALUE\" }")
+        };
+        let entries = table.get_ref().as_table().filter(|entries| entries.len() <= MAX_HEADERS);
+        let parse = |(name, value): (&String, &toml::Value)| {
+            let is_ours = |name: &HeaderName| {
+                FRAMING_HEADERS.iter().any(|ours| WildMatch::new(ours).matches(name.as_str()))
+            };
+            let name = HeaderName::try_from(name.trim()).ok().filter(|name| !is_ours(name));
+            let name = name.ok_or_else(|| {
+                origin.error("a name in `headers` is invalid, or is one that the gateway sets")
+            })?;
+            let text =
+                Some(value.as_str().ok_or_else(mistyped)?.trim()).filter(|text| text.is_ascii());
+            let mut value =
+                text.and_then(|text| HeaderValue::try_from(text).ok()).ok_or_else(|| {
+                    origin.error(format_args!("the value of `{name}` must be one line of ASCII"))
+                })?;
+            value.set_sensitive(true);
+            Ok((name, value))
+        };
+        entries.ok_or_else(mistyped)?.iter().map(parse).collect()
     }
 
     fn add_backend(

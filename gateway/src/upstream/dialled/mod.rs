@@ -7,7 +7,7 @@ mod shield;
 use std::time::Duration;
 
 use futures_util::{StreamExt, future::BoxFuture, stream};
-use http::{Request, Response};
+use http::{HeaderMap, Request, Response};
 use http_pool::HttpPool;
 use probe::Probes;
 use shield::Shield;
@@ -58,6 +58,14 @@ impl Dialled {
         }
     }
 
+    /// The pool's own replace a caller's of the same name.
+    fn with_pool_headers(&self, mut headers: HeaderMap) -> HeaderMap {
+        for (name, value) in &self.config.load().pool.headers {
+            headers.insert(name, value.clone());
+        }
+        headers
+    }
+
     async fn new_channel(&self) -> Result<Channel, CallError> {
         let config = self.config.load_full();
         let stream = connect(&config.grpc, config.pool.grpc_tls.clone(), Alpn::Http2).await?;
@@ -68,7 +76,7 @@ impl Dialled {
 impl Upstream for Dialled {
     fn unary(&self, Rpc { path, headers, framed, reply_limit }: Rpc) -> Pending<'_, Reply> {
         Box::pin(async move {
-            let channel = self.channel().await?;
+            let (channel, headers) = (self.channel().await?, self.with_pool_headers(headers));
             let call = async move { channel.unary(path, headers, framed, reply_limit).await };
             match path {
                 method!("ModelInfer") | method!("ModelStreamInfer") => {
@@ -81,13 +89,17 @@ impl Upstream for Dialled {
 
     fn stream(&self, Rpc { path, headers, framed, reply_limit }: Rpc) -> Pending<'_, Replies> {
         Box::pin(async move {
-            Ok(replies(self.channel().await?.call(path, headers, framed).await?, reply_limit))
+            Ok(replies(
+                self.channel().await?.call(path, self.with_pool_headers(headers), framed).await?,
+                reply_limit,
+            ))
         })
     }
 
-    fn http(&self, request: Request<Rope>) -> Pending<'_, Response<Chunks>> {
+    fn http(&self, mut request: Request<Rope>) -> Pending<'_, Response<Chunks>> {
         Box::pin(async move {
             let config = self.config.load_full();
+            *request.headers_mut() = self.with_pool_headers(std::mem::take(request.headers_mut()));
             self.http.send(&config.http, &config.pool.http_tls, request).await
         })
     }

@@ -34,9 +34,14 @@ pub struct Probes {
 }
 
 /// Any status is a sign of life; only OK says that the server takes work.
-async fn ping(channel: &Channel) -> Result<Reply, CallError> {
+async fn ping(server: &Dialled, channel: &Channel) -> Result<Reply, CallError> {
     channel
-        .unary(method!("ServerLive"), Default::default(), frame(Rope::default(), false), 1024)
+        .unary(
+            method!("ServerLive"),
+            server.with_pool_headers(Default::default()),
+            frame(Rope::default(), false),
+            1024,
+        )
         .await
 }
 
@@ -91,7 +96,7 @@ pub async fn probe(server: &Dialled, patience: Duration) -> Probed {
 async fn ask(server: &Dialled, slot: &mut Option<Channel>) -> Result<Probed, CallError> {
     let mut started = Instant::now();
     let reused = match slot {
-        Some(channel) => ping(channel).await.ok(),
+        Some(channel) => ping(server, channel).await.ok(),
         None => None,
     };
     let reply = match reused {
@@ -99,7 +104,7 @@ async fn ask(server: &Dialled, slot: &mut Option<Channel>) -> Result<Probed, Cal
         None => {
             let channel = slot.insert(server.new_channel().await?);
             started = Instant::now();
-            ping(channel).await?
+            ping(server, channel).await?
         }
     };
     let (round_trip, config) = (started.elapsed(), server.config.load_full());
@@ -129,7 +134,7 @@ pub async fn is_down(server: &Dialled, patience: Duration) -> bool {
         return is_down;
     }
     let began = Instant::now();
-    let answer = async { ping(&server.new_channel().await?).await };
+    let answer = async { ping(server, &server.new_channel().await?).await };
     last.insert((began, matches!(timeout(patience, answer).await, Ok(Err(_))))).1
 }
 
