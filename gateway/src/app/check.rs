@@ -1,8 +1,12 @@
 //! `tidegate check`: what `serve` would make of a configuration.
 
+use std::path::Path;
+
+use anyhow::anyhow;
+
 use crate::{
-    base::config::{Config, Source, Watched},
-    services::identity::Keyring,
+    base::config::{Config, Discovery, Source, Watched},
+    services::{discovery::parse_hosts, identity::Keyring},
 };
 
 pub fn check(source: &Source) -> anyhow::Result<()> {
@@ -23,6 +27,9 @@ pub fn check(source: &Source) -> anyhow::Result<()> {
     for (pool, source) in
         config.pools.iter().filter_map(|pool| Some((pool, pool.discovery.as_ref()?)))
     {
+        if let Discovery::File(path) = source {
+            check_hosts(path)?;
+        }
         println!("pool {}: {source}", pool.name);
     }
     config.replicas.iter().for_each(|replicas| println!("replicas: {replicas:?}"));
@@ -32,5 +39,14 @@ pub fn check(source: &Source) -> anyhow::Result<()> {
         println!("tenant {name}: weight {}, guarantee {}, cap {cap}", spec.weight, spec.guarantee);
     }
     println!("The configuration is valid.");
+    Ok(())
+}
+
+/// A batch system may write the file only later, so a missing one is no mistake.
+fn check_hosts(path: &Path) -> anyhow::Result<()> {
+    match tidegate_protos::text::read(path) {
+        Ok(text) => drop(parse_hosts(&text).map_err(|why| anyhow!("{}: {why}", path.display()))?),
+        Err(error) => tracing::warn!("cannot read {}: {error}", path.display()),
+    }
     Ok(())
 }

@@ -26,10 +26,7 @@ pub async fn follow(path: &Path, on_lookup: impl Fn(Lookup)) {
     }
 }
 
-fn parse(text: &str) -> Lookup {
-    if text.trim().is_empty() {
-        return Err("it is empty; for a pool without servers, give it a comment line".into());
-    }
+pub fn parse(text: &str) -> Lookup {
     let mut servers = Vec::new();
     for (line, number) in text.lines().zip(1..) {
         let origin = Origin(format!("line {number}"));
@@ -62,8 +59,7 @@ mod tests {
             servers.iter().map(|server| server.each_ref().map(|address| address.port())).collect();
         assert_eq!(ports, [[8001, 8000, 8002], [9001, 80, 9002]]);
         assert_eq!(super::parse("# none\n"), Ok(Vec::new()));
-        assert!(
-            super::parse("\n").is_err() && super::parse("a:1\nb\n").unwrap_err().contains("line 2")
-        );
+        assert_eq!(super::parse(""), Ok(Vec::new()));
+        assert!(super::parse("a:1\nb\n").unwrap_err().contains("line 2"));
     }
 }

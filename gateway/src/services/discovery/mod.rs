@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+pub use file::parse as parse_hosts;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::{
