@@ -108,6 +108,7 @@ fn start_workers(parts: &mut Parts, fronts: Fronts, count: usize) -> io::Result<
     let threads =
         (0..count).map(|index| thread(&format!("worker-{index}"), move || become_worker(index)));
     let threads = threads.collect::<io::Result<Vec<_>>>()?;
+    threads.iter().for_each(|thread| parts.run_on(thread, "the return of memory", return_memory()));
     let workers =
         Arc::new(Workers::new(fronts, parts.budget.clone(), &threads, thread("admin", || ())?));
     parts.run_on(
@@ -116,6 +117,14 @@ fn start_workers(parts: &mut Parts, fronts: Fronts, count: usize) -> io::Result<
         workers.clone().evict_stalled_readers(),
     );
     Ok(workers)
+}
+
+/// The allocator gives freed memory back only while its thread allocates, so never after a burst.
+async fn return_memory() {
+    loop {
+        sleep(Duration::from_secs(1)).await;
+        mimalloc::collect(false);
+    }
 }
 
 /// Only usage is worth an error.

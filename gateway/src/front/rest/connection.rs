@@ -48,6 +48,7 @@ pub async fn serve<F: Future<Output = Response>>(
     let mut builder = http1::Builder::new();
     builder
         .max_buf_size(READ_BUFFER)
+        .max_header_size(READ_BUFFER)
         .title_case_headers(true)
         .auto_date_header(false)
         .keep_alive(peer.refusal.is_none());
