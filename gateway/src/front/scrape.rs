@@ -28,9 +28,9 @@ pub async fn answer(
     let page = async {
         if peer.is_anonymous() || peer.is_local && !credential.is_given() {
             peer.check_certificate()?;
-            return Ok(scraper.page().await);
+            return Ok(scraper.page(stranger).await);
         }
-        Ok(scraper.page_for(&*peer.identify(&credential).await?).await)
+        Ok(scraper.confined_page(&*peer.identify(&credential).await?).await)
     };
     match page.await {
         Ok(page) => respond(stranger, StatusCode::OK, METRICS_TYPE, page.into_bytes()),

@@ -65,6 +65,7 @@ impl Resolver<'_> {
                     .map(|name| self.endpoint_tenant(name, tenants))
                     .transpose()?,
                 tls: table.tls.as_ref().map(|tls| self.server_tls(tls)).transpose()?,
+                has_summed_metrics: table.summed_metrics.unwrap_or(true),
                 balancers: table
                     .proxy_protocol
                     .iter()
@@ -91,6 +92,7 @@ impl Resolver<'_> {
             tenant: None,
             tls: table.tls.as_ref().map(|tls| self.server_tls(tls)).transpose()?,
             balancers: Vec::new(),
+            has_summed_metrics: false,
         })
     }
 

@@ -50,6 +50,7 @@ pub struct Endpoint {
     pub tenant: Option<Spanned<String>>,
     pub tls: Option<ServerTls>,
     pub proxy_protocol: Names,
+    pub summed_metrics: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]

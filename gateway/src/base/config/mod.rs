@@ -95,6 +95,8 @@ pub struct Endpoint {
     pub tls: Option<ServerTls>,
     /// The peers that send a PROXY header.
     pub balancers: Vec<IpNet>,
+    /// Its metrics port also has the servers' counters as one Triton would spell them.
+    pub has_summed_metrics: bool,
 }
 
 #[derive(Clone, Debug)]

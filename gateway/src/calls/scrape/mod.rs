@@ -1,6 +1,8 @@
 //! The page that Prometheus reads: the gateway's own series, and then the servers'.
 
+mod labels;
 mod servers;
+mod sums;
 mod visibility;
 
 use std::sync::Arc;
@@ -64,19 +66,22 @@ impl Scraper {
         Scraper { overview, metrics, budget, ledger, discoveries, pages: Pages::default() }
     }
 
-    pub async fn page(&self) -> String {
+    /// All series, with the sums that the caller's endpoint asks for.
+    pub async fn page(&self, caller: &Caller) -> String {
+        let summed =
+            caller.endpoint.load().has_summed_metrics.then(|| caller.view(&self.overview.catalog));
         let series = self.metrics.series();
         self.add_state(&series);
         self.add_pools(&series);
         self.add_tenants(&series);
         self.add_warnings(&series);
-        series.to_text() + &self.pages.read(&self.overview.catalog).await
+        series.to_text() + &self.pages.read(&self.overview.catalog, summed.as_ref()).await
     }
 
     /// Without other tenants, and without the models and pools that the caller cannot reach.
-    pub async fn page_for(&self, caller: &Caller) -> String {
+    pub async fn confined_page(&self, caller: &Caller) -> String {
         visibility::filter(
-            &self.page().await,
+            &self.page(caller).await,
             &caller.tenant.name,
             &caller.view(&self.overview.catalog),
         )

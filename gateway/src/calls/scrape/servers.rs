@@ -1,13 +1,15 @@
 //! The servers' `nv_*` series, labelled by pool and backend.
 
-use std::{collections::BTreeMap, fmt::Write, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt::Write, time::Duration};
 
+use super::sums::Sums;
+use futures_util::future::join_all;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use crate::{
     base::live::Live,
-    services::catalog::Catalog,
+    services::catalog::{Catalog, View},
     upstream::{Backend, whole_response},
 };
 
@@ -15,28 +17,42 @@ use crate::{
 const TIMEOUT: Duration = Duration::from_secs(2);
 const LARGEST_PAGE: usize = 8 << 20;
 
-/// Scrapes that wait for the same collection share it.
 #[derive(Default)]
-pub struct Pages(Mutex<Option<(Instant, Arc<str>)>>);
+pub struct Pages(Mutex<Collected>);
+
+#[derive(Default)]
+struct Collected {
+    /// Scrapes that wait for the same collection share it.
+    began: Option<Instant>,
+    merged: Merged,
+    sums: Sums,
+}
 
 impl Pages {
-    pub async fn read(&self, catalog: &Live<Catalog>) -> Arc<str> {
-        let asked = Instant::now();
-        let mut cached = self.0.lock().await;
-        if let Some((_, text)) = cached.as_ref().filter(|(began, _)| *began >= asked) {
-            return text.clone();
+    /// With a view, also the plain sums over what it reaches.
+    pub async fn read(&self, catalog: &Live<Catalog>, summed: Option<&View>) -> String {
+        let asked = Some(Instant::now());
+        let collected = &mut *self.0.lock().await;
+        if collected.began <= asked {
+            let (began, catalog) = (Instant::now(), catalog.load_full());
+            let up = catalog.backends.iter().filter(|backend| backend.is_up());
+            let pages = join_all(up.map(|backend| fetch(backend))).await;
+            (collected.began, collected.merged) = (Some(began), Merged::default());
+            collected.sums.make_room(&catalog);
+            for (backend, page) in pages.into_iter().flatten() {
+                let pool = backend.pool();
+                collected.merged.add(&page, &pool.name, &backend.name);
+                collected.sums.add(&backend.name, pool.index, &page);
+            }
         }
-        let (began, catalog) = (Instant::now(), catalog.load_full());
-        let up = catalog.backends.iter().filter(|backend| backend.is_up());
-        let mut merged = Merged::default();
-        for (backend, page) in futures_util::future::join_all(up.map(|backend| fetch(backend)))
-            .await
-            .into_iter()
-            .flatten()
-        {
-            merged.add(&page, &backend.config.load().pool.name, &backend.name);
+        let mut merged = collected.merged.clone();
+        if let Some(view) = summed {
+            let counts = |model: &str, pool| {
+                view.pools.contains(pool) && view.versions_of(model).next().is_some()
+            };
+            collected.sums.lines(counts).for_each(|(series, value)| merged.add_sum(series, value));
         }
-        cached.insert((began, merged.into_text().into())).1.clone()
+        merged.into_text()
     }
 }
 
@@ -50,10 +66,10 @@ async fn fetch(backend: &Backend) -> Option<(&Backend, String)> {
 }
 
 /// The format wants each family in one piece, under one header.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Merged(BTreeMap<String, Family>);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Family {
     help: Option<String>,
     kind: Option<String>,
@@ -101,6 +117,13 @@ impl Merged {
         }
     }
 
+    fn add_sum(&mut self, series: &str, value: u64) {
+        let name = series.split('{').next().unwrap_or_default();
+        let family = self.0.entry(name.into()).or_default();
+        family.kind.get_or_insert_with(|| format!("# TYPE {name} counter"));
+        let _ = writeln!(family.samples, "{series} {value}");
+    }
+
     fn into_text(self) -> String {
         let families = self.0.into_values().filter(|family| !family.samples.is_empty());
         families
@@ -120,6 +143,9 @@ impl Merged {
 pub fn fuzz(page: &str) {
     let mut merged = Merged::default();
     merged.add(page, "p", "b");
+    let mut sums = Sums::default();
+    [page, page].iter().for_each(|page| sums.add("b", 0, page));
+    sums.lines(|_, _| true).for_each(|(series, value)| merged.add_sum(series, value));
     assert!(
         merged.into_text().lines().all(|line| line.starts_with("nv_") || line.starts_with("# "))
     );

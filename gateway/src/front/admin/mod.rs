@@ -155,7 +155,7 @@ impl AdminApi {
                     csv.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?,
                 )
             }
-            ("GET", ["metrics"]) => respond(METRICS_TYPE, self.scraper.page().await.into()),
+            ("GET", ["metrics"]) => respond(METRICS_TYPE, self.scraper.page(caller).await.into()),
             ("PATCH", ["v1", "tenants", name]) => {
                 let body = rest::read(caller, &head.headers, body).await.map_err(invalid)?;
                 let changed = serde_json::from_slice(&body.bytes.to_bytes()).map_err(invalid)?;
