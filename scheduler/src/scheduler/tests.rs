@@ -276,6 +276,18 @@ fn only_a_sequence_without_a_slot_times_out() {
 }
 
 #[test]
+fn a_server_that_leaves_during_a_first_step_takes_its_lane_along() {
+    let mut rig = Rig::new(&[STATEFUL]);
+    rig.step(1, true, false);
+    let first = rig.dispatched();
+    rig.scheduler.remove_server(rig.now, first.server);
+    rig.finish(first, Outcome::Served);
+    rig.wait(1.0);
+    rig.scheduler.set_window_parts(rig.now, |_, _| 0.5);
+    assert!(rig.scheduler.models[rig.model].lanes.is_empty());
+}
+
+#[test]
 fn an_idle_sequence_frees_its_slot() {
     let mut rig = Rig::new(&[STATEFUL]);
     rig.step(1, true, false);

@@ -188,7 +188,13 @@ impl Scheduler {
     }
 
     pub(super) fn forget_retired(&mut self) {
-        self.servers.retain(|_, server| !server.retired || server.requests > 0);
+        let is_gone = |server: &Server| server.retired && server.requests == 0;
+        for (id, _) in self.servers.iter().filter(|(_, server)| is_gone(server)) {
+            // A lane outlasts its last request if that was a sequence's first step.
+            let holders = self.models.values_mut().filter(|model| model.position(id).is_some());
+            holders.for_each(|model| model.remove_lane(id));
+        }
+        self.servers.retain(|_, server| !is_gone(server));
         self.tenants.retain(|_, tenant| !tenant.retired || tenant.requests > 0);
         self.models.retain(|_, model| !model.retired || !model.lanes.is_empty());
     }
