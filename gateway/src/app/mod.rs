@@ -4,6 +4,8 @@ mod check;
 mod parts;
 mod reload;
 mod remote;
+#[cfg(test)]
+pub mod rig;
 mod serve;
 mod tables;
 

@@ -168,6 +168,20 @@ impl Config {
         resolve::resolve(&text.transpose()?.unwrap_or_default(), source, previous, watched)
     }
 
+    #[cfg(test)]
+    pub fn from_text(
+        text: impl AsRef<[u8]>,
+        previous: Option<&Config>,
+    ) -> Result<Config, ConfigError> {
+        let source = Source { config: Some("t.toml".into()), ..Source::default() };
+        resolve::resolve(
+            &text::Text::new("t.toml".as_ref(), text.as_ref()),
+            &source,
+            previous,
+            &Watched::default(),
+        )
+    }
+
     /// With the admin port.
     pub fn all_endpoints(&self) -> impl Iterator<Item = &Endpoint> {
         self.endpoints.iter().chain([&self.admin])

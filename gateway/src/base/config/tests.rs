@@ -1,14 +1,7 @@
-use std::path::Path;
-
-use super::{text::Text, *};
-
-fn load_bytes(bytes: &[u8], previous: Option<&Config>) -> Result<Config, ConfigError> {
-    let source = Source { config: Some("t.toml".into()), ..Source::default() };
-    resolve::resolve(&Text::new(Path::new("t.toml"), bytes), &source, previous, &Watched::default())
-}
+use super::*;
 
 fn error(text: &str) -> String {
-    load_bytes(text.as_bytes(), None).unwrap_err().to_string()
+    Config::from_text(text, None).unwrap_err().to_string()
 }
 
 const POOL: &str = "[pools.t4]\nbackends = [\"t4.example.org:8001\"]\n";
@@ -21,7 +14,7 @@ fn a_file_means_the_same_however_it_was_saved() {
     let latin1: Vec<u8> = clean.chars().map(|c| c as u8).collect();
     let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n")).into_bytes();
     for bytes in [windows, clean.replace('\n', "\r").into_bytes(), utf16, latin1] {
-        let config = load_bytes(&bytes, None).unwrap();
+        let config = Config::from_text(&bytes, None).unwrap();
         assert_eq!(config.backends[0].grpc.to_string(), "t4.example.org:8001");
         assert_eq!(config.scheduling.hold, Duration::from_secs(5));
     }
@@ -47,6 +40,9 @@ fn errors_name_the_line_and_the_fix() {
             "[pools.b]\nbackends = [\"grpc://T4.example.org:8001/\"]",
             "t.toml:4: `t4.example.org:8001` is already in pool `t4`",
         ),
+        ("headers = { te = \"x\" }", "t.toml:3: a name in `headers` is invalid, or is one that"),
+        ("headers = { key = \"a\\nb\" }", "t.toml:3: the value of `key` must be one line"),
+        ("headers = [\"key: secret\"]", "t.toml:3: `headers` must be a table of texts"),
         ("[pools.b]", "t.toml:3: pool `b` has no backends"),
         ("[models.m]\nprefer = [\"T4\"]", "t.toml:4: there is no pool `T4`; did you mean `t4`?"),
         (
@@ -68,9 +64,9 @@ fn errors_name_the_line_and_the_fix() {
 
 #[test]
 fn a_reload_keeps_the_index_of_each_pool() {
-    let before = load_bytes(POOL.as_bytes(), None).unwrap();
+    let before = Config::from_text(POOL, None).unwrap();
     let after =
-        load_bytes(format!("[pools.new]\nbackends = [\"b:1\"]\n{POOL}").as_bytes(), Some(&before))
+        Config::from_text(format!("[pools.new]\nbackends = [\"b:1\"]\n{POOL}"), Some(&before))
             .unwrap();
     let indices: Vec<_> = after.pools.iter().map(|pool| (pool.name.as_str(), pool.index)).collect();
     assert_eq!(indices, [("new", 1), ("t4", 0)]);

@@ -8,6 +8,8 @@ mod http;
 mod refusal;
 mod request;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::{sync::Arc, time::Duration};
 

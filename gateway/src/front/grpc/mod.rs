@@ -6,6 +6,8 @@ mod flow;
 mod reader;
 mod reflection;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::{future::poll_fn, pin::pin, sync::Arc, time::Duration};

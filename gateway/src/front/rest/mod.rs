@@ -2,6 +2,8 @@
 
 mod connection;
 mod control;
+#[cfg(test)]
+mod tests;
 
 use std::{convert::Infallible, time::Duration};
 

@@ -2,6 +2,8 @@
 
 mod assemble;
 mod election;
+#[cfg(test)]
+mod tests;
 mod view;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};

@@ -4,6 +4,8 @@ mod certificate;
 mod jwt;
 mod keyring;
 mod remote;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::HashMap,
