@@ -14,6 +14,7 @@ from pathlib import Path
 
 from harness import components
 from harness.address import free_address, split
+from harness.programs import program
 from harness.waiting import PATIENCE, wait_until
 
 PAGE = components.ROOT / "docs/tutorial.md"
@@ -88,7 +89,8 @@ def test_the_tutorial_prints_what_it_shows(tmp_path):
     move_ports = port_mover()
     programs = tmp_path / "bin"
     programs.mkdir()
-    (programs / "loadgen").symlink_to(components.binary("loadgen"))
+    for path in (components.binary("loadgen"), program("curl"), program("openssl")):
+        (programs / path.name).symlink_to(path)
     (programs / "tidegate").write_text(move_ports(TIDEGATE))
     (programs / "tidegate").chmod(0o755)
     env = {
