@@ -101,7 +101,3 @@ def site(tmp_path_factory):
         second = lab.triton(*both, models.affine("other", versions=(3,)), models.words())
         flags = [f"--backend=one={first.address.grpc}", f"--backend=two={second.address.grpc}"]
         yield Site(first, second, lab.gateway(flags=flags))
-
-
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: ("last" in item.keywords) - ("first" in item.keywords))
