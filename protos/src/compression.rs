@@ -58,7 +58,7 @@ pub fn inflate(data: &Rope, limit: usize) -> Result<Rope, InflateError> {
     let mut inflater = Inflater::default();
     let mut inflated = Rope::default();
     for mut chunk in data.chunks().cloned() {
-        while let Some(slice) = inflater.step(&mut chunk)? {
+        while let Some(slice) = inflater.next_slice(&mut chunk)? {
             inflated.push(slice);
             if inflated.len() > limit {
                 return Err(InflateError::TooLarge(limit));
@@ -90,7 +90,7 @@ impl Inflater {
     pub const SLICE: usize = 64 * 1024;
 
     /// Consumes some of `input` for one slice of output. `None` asks for more input.
-    pub fn step(&mut self, input: &mut Bytes) -> Result<Option<Bytes>, InflateError> {
+    pub fn next_slice(&mut self, input: &mut Bytes) -> Result<Option<Bytes>, InflateError> {
         if self.ended {
             return match input.is_empty() {
                 true => Ok(None),

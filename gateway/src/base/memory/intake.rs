@@ -14,8 +14,8 @@ use super::Lease;
 
 /// What a request costs besides its bytes: its task, its headers, and the slack of read buffers.
 const OVERHEAD: usize = 8 * 1024;
-/// A body that has had to wait asks for this much at once, so that most finish in one turn.
-const TURN: usize = 4 << 20;
+/// A body that has had to wait asks for this much at once, so that most need only one helping.
+const HELPING: usize = 4 << 20;
 
 /// A whole, uncompressed request.
 pub struct Body {
@@ -70,8 +70,11 @@ impl Intake {
             return self.keep(chunk, throttle).await;
         }
         let mut unread = chunk.len();
-        while let Some(slice) =
-            self.inflater.as_mut().map_or(Ok(None), |it| it.step(&mut chunk)).map_err(corrupt)?
+        while let Some(slice) = self
+            .inflater
+            .as_mut()
+            .map_or(Ok(None), |it| it.next_slice(&mut chunk))
+            .map_err(corrupt)?
         {
             self.work += slice.len().max(std::mem::replace(&mut unread, chunk.len()) - chunk.len());
             self.keep(slice, throttle).await?;
@@ -91,9 +94,9 @@ impl Intake {
         let held = self.lease.bytes();
         // Asking ahead saves taking the lock for each chunk.
         let up_to = |bytes: usize| bytes.min(self.most) - held;
-        if len > held && !self.lease.try_grow(up_to(len + (3 * len).min(TURN))) {
+        if len > held && !self.lease.try_grow(up_to(len + (3 * len).min(HELPING))) {
             throttle.pause();
-            self.lease.grow(up_to(len + TURN), self.most - held).await;
+            self.lease.grow(up_to(len + HELPING), self.most - held).await;
             throttle.resume();
         }
         self.bytes.push(chunk);

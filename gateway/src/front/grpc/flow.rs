@@ -98,14 +98,14 @@ impl Flow {
         } else {
             state.paused_at = Some(Instant::now());
         }
-        let step = |count: &mut usize, counts: fn(Activity) -> bool| {
+        let recount = |count: &mut usize, counts: fn(Activity) -> bool| {
             *count = *count + usize::from(counts(to)) - usize::from(counts(from))
         };
-        step(&mut state.readers, |activity| activity != Activity::Closed);
-        step(&mut state.paused, |activity| {
+        recount(&mut state.readers, |activity| activity != Activity::Closed);
+        recount(&mut state.paused, |activity| {
             matches!(activity, Activity::Paused | Activity::Resting)
         });
-        step(&mut state.funded, |activity| {
+        recount(&mut state.funded, |activity| {
             matches!(activity, Activity::Funded | Activity::Resting)
         });
         if state.paused > 0 && state.funded > 0 {
