@@ -40,7 +40,8 @@ pub async fn run(program: &Path, seconds: u16, serve: bool) -> anyhow::Result<()
             gateway.http
         );
         println!(
-            "  cargo run --release -p loadgen -- run -i grpc -u {} --preset cms-deepmet",
+            "  {} loadgen run -i grpc -u {} --preset cms-deepmet",
+            program.display(),
             gateway.grpc
         );
         tokio::signal::ctrl_c().await?;
