@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from bench.options import positive
@@ -20,7 +21,7 @@ from harness.gateway import ANY_PORTS, Gateway, one_pool
 from harness.generators import Protocol
 from harness.process import Process
 
-RELAY, DIRECT = "TCP relay", "direct"
+RELAY, DIRECT, BASELINE = "TCP relay", "direct", "baseline"
 PEERS = {kind.name: kind for kind in (Nginx, HAProxy, Envoy)}
 PROXIES = (GATEWAY, *PEERS)
 ALL = (*PROXIES, RELAY, DIRECT)
@@ -56,7 +57,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen(run: Run, names: Sequence[str]) -> list[str]:
-    wanted = [name for name in names if _option(name) in (run.options.subject or [_option(name)])]
+    asked = run.options.subject or [_option(name) for name in names]
+    wanted = [name for name in names if _option(name) in asked or name == BASELINE]
     return [name for name in wanted if name != Envoy.name or run.has_envoy()]
 
 
@@ -66,10 +68,13 @@ def emulator(run: Run) -> Emulator:
 
 
 @contextmanager
-def gateway(run: Run, config: Mapping[str, Any], workers: int | None = None) -> Iterator[Gateway]:
+def gateway(
+    run: Run, config: Mapping[str, Any], workers: int | None = None, program: Path | None = None
+) -> Iterator[Gateway]:
     """Afterwards its metrics must show that the tenant was identified and accounted."""
     flags = [f"--workers={workers or run.options.workers}"]
-    with Gateway(run.lab.path("gateway"), {"tenants": TENANTS, **config}, flags) as started:
+    whole = {"tenants": TENANTS, **config}
+    with Gateway(run.lab.path("gateway"), whole, flags, program=program) as started:
         # Unlike an endpoint's ports, the admin port never has TLS.
         admin = started.admin_address
         pools = config["pools"].values()
@@ -96,10 +101,11 @@ def start(
         def hop(name: str) -> Hop:
             if name == DIRECT:
                 return Hop(server, None)
-            if name == GATEWAY:
+            if name in (GATEWAY, BASELINE):
                 keys = {"tls": {"certificate": tls.certificate, "key": tls.key}} if tls else {}
                 config = {**one_pool(server), "endpoints": {"main": {**ANY_PORTS, **keys}}}
-                started = stack.enter_context(gateway(run, config))
+                program = run.options.baseline if name == BASELINE else None
+                started = stack.enter_context(gateway(run, config, program=program))
                 return Hop(started.address, started)
             if name == RELAY:
                 relay = stack.enter_context(TcpRelay(run.lab.path("relay"), server))

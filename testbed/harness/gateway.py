@@ -34,6 +34,7 @@ class Gateway(Process):
         config: Mapping[str, Any] | bytes | None = None,
         flags: Sequence[str] = (),
         env: Mapping[str, str] | None = None,
+        program: Path | None = None,
     ) -> None:
         self.config_file = folder.resolve() / "tidegate.toml"
         if config is None:
@@ -42,7 +43,7 @@ class Gateway(Process):
             source = ["--config", str(self.config_file)]
         if not _names_admin_port(config, flags):
             source += ["--admin", f"{HOST}:0"]
-        command: list[str | Path] = [binary("tidegate"), "serve", *source, *flags]
+        command: list[str | Path] = [program or binary("tidegate"), "serve", *source, *flags]
         super().__init__(folder, command, {ADMIN_TOKEN_VARIABLE: None, **(env or {})})
         if config is not None:
             self.configure(config)

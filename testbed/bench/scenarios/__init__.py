@@ -2,6 +2,7 @@
 
 from bench.scenarios import (
     added_latency,
+    aftermath,
     bystander,
     caps,
     chaos,
@@ -29,7 +30,7 @@ from bench.scenarios import (
 )
 
 _HOP = (cost, added_latency, far_client, connections)
-_MODULES = (mixed_pool, saturation, cold_start, overload, rescue, memory, bystander)
+_MODULES = (mixed_pool, saturation, cold_start, overload, rescue, memory, aftermath, bystander)
 _TENANTS = (shares, light_latency, caps, replicas)
 _LOADGEN = (generators, generator_scale)
 _TESTBED = (chaos, decision_cost)

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Literal
 
 from bench import hops, traffic
@@ -28,6 +29,7 @@ WARMUP_SECONDS = 0.25
 INFLATION = "one inflation"
 
 OF_BEST_PEER = Target("at most", 1)
+OF_BASELINE = Target("at most", 1.1)
 OF_ENVOY = {"1kB": Target("at most", 0.6)}
 OF_RELAY = {"1kB": Target("at most", 1.5), "3MB": Target("at most", 1.1)}
 
@@ -83,6 +85,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("cost", about).add_argument
     add("--server", choices=["triton", "emulator"], help="default: triton")
     add("--protocol", choices=["grpc", "http"], help="default: grpc")
+    about = "also measure this build of tidegate, such as the last release's"
+    parser.add_argument("--baseline", type=lambda path: Path(path).resolve(), help=about)
 
 
 class Sender:
@@ -152,6 +156,8 @@ def measure_case(run: Run, name: str, case: Case, server: Address, seconds: floa
         caller, pair = replace(CALLER, ca=authority.certificate), authority.issue("/CN=proxy")
     # The relay cannot end TLS, and no target compares with it for compressed requests.
     names = PROXIES if case.variant in ("tls", "deflate") else hops.ALL
+    if run.options.baseline:
+        names = (*names, hops.BASELINE)
     sender = Sender(run, case, caller)
     with hops.start(run, server, case.protocol, names, pair) as started:
         turns = {each: partial(through, sender, hop, server) for each, hop in started.items()}
@@ -178,6 +184,7 @@ def judge(run: Run, name: str, case: Case) -> None:
             allowed = [sum(pair) for pair in zip(allowed, costs(INFLATION), strict=True)]
         ratios = [own / other for own, other in zip(costs(GATEWAY), allowed, strict=True)]
         run.result.figures.append(Figure(name, f"CPU: {GATEWAY} / {title}", ratios, OF_BEST_PEER))
+    hops.compare(run, name, "cpu_us", hops.BASELINE, OF_BASELINE)
     if case.variant != "deflate":
         hops.compare(run, name, "cpu_us", Envoy.name, OF_ENVOY.get(case.size))
         hops.compare(run, name, "cpu_us", RELAY, OF_RELAY.get(case.size))
