@@ -15,28 +15,31 @@ from harness.lab import Lab
 # Files that take long, longest first. They start first, so that no worker is left with one at the
 # end. `--durations=0` shows the times.
 LONGEST = [
+    "test_withdrawal",
     "test_faults",
     "test_pods",
     "test_chart",
-    "test_replicas",
     "test_report",
-    "test_withdrawal",
+    "test_retries",
+    "test_replicas",
+    "test_page",
     "test_releases",
     "test_placement",
-    "test_page",
-    "test_retries",
-    "test_loadgen_protocols",
-    "test_science_clients",
-    "test_repository",
-    "test_dashboards",
     "test_caps",
+    "test_science_clients",
     "test_sequences",
-    "test_loadgen_data",
-    "test_deadlines",
+    "test_loadgen_protocols",
+    "test_repository",
+    "test_timeout_parameter",
     "test_tutorial",
-    "test_sources",
     "test_demand",
-    "test_lifecycle",
+    "test_loadgen_flags",
+    "test_sources",
+    "test_identity",
+    "test_dashboards",
+    "test_telemetry",
+    "test_tls",
+    "test_statistics",
 ]
 
 # Tests that get the marker `alone`, as patterns on `FILE::TEST`.
@@ -63,6 +66,7 @@ ALONE = [
 # Those that get the marker `quick`: every way through the gateway, mostly on servers that tests
 # share. Together they may take about a minute on two cores.
 QUICK = [
+    "test_layers::*",
     "test_tritonclient::*",
     "test_wire::*",
     "test_metadata::*",
