@@ -69,6 +69,10 @@ impl Valkey {
         Ok(())
     }
 
+    pub fn is_connected(&self) -> bool {
+        self.connection.lock().is_some()
+    }
+
     async fn ask<T: FromRedisValue>(&self, command: &Cmd) -> anyhow::Result<T> {
         let connection = self.connection.lock().as_ref().map(|(connection, _)| connection.clone());
         let mut connection = connection.context("Valkey is unreachable")?;

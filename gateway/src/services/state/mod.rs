@@ -104,8 +104,16 @@ impl Keeper {
             }
         };
         self.enact(kept);
-        self.unsaved
-            .set(changed.as_ref().err().map(|error| format!("usage is not saved: {error:#}")));
+        // A Valkey that is away has a warning of its own, which ends when it is back.
+        let is_away =
+            self.replicas.as_ref().is_some_and(|replicas| !replicas.valkey.is_connected());
+        self.unsaved.set(
+            changed
+                .as_ref()
+                .err()
+                .filter(|_| !is_away)
+                .map(|error| format!("usage is not saved: {error:#}")),
+        );
         changed
     }
 

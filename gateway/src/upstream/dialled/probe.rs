@@ -45,15 +45,20 @@ async fn ping(server: &Dialled, channel: &Channel) -> Result<Reply, CallError> {
         .await
 }
 
-/// Triton answers all control calls on one thread, which a slow listing holds for seconds. A method
-/// that it does not have is refused from another.
+/// Triton answers all control calls on one thread, which a slow listing holds for seconds. A stream
+/// without a message is ended from another.
 async fn knock(server: &Dialled, usual: Option<Channel>) -> Result<Reply, CallError> {
     let channel = match usual {
         Some(channel) => channel,
         None => server.new_channel().await?,
     };
     channel
-        .unary(method!("NoSuchMethod"), Default::default(), frame(Rope::default(), false), 1024)
+        .unary(
+            method!("ModelStreamInfer"),
+            server.with_pool_headers(Default::default()),
+            Rope::default(),
+            1024,
+        )
         .await
 }
 
