@@ -296,6 +296,7 @@ impl Run {
             else {
                 return Ok(None);
             };
+            ready.warm_up(stop).await;
             let wait = self
                 .start_at
                 .and_then(|at| at.duration_since(SystemTime::now()).ok())

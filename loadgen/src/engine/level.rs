@@ -82,15 +82,16 @@ impl Ready {
         phase
     }
 
-    pub(super) async fn warm_up(&self) {
+    /// Sends the counted warm-up.
+    pub async fn warm_up(&self, stop: &CancellationToken) {
         if self.plan.warmup_requests > 0 {
             let length = Length::Requests(self.plan.warmup_requests);
-            let phase =
-                self.start(Instant::now(), Duration::ZERO, length, CancellationToken::new());
+            let phase = self.start(Instant::now(), Duration::ZERO, length, stop.child_token());
             let _ends = phase.abandoned.drop_guard_ref();
             tokio::select! {
                 () = phase.tasks.wait() => {}
                 () = self.lose_patience(&phase) => {}
+                () = stop.cancelled() => {}
             }
             phase.abandoned.cancel();
             phase.tasks.wait().await;

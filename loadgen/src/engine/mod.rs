@@ -111,21 +111,19 @@ impl Session {
         Ok(Session { plan: Arc::new(plan), workloads, gpu_metrics, export })
     }
 
-    /// Connects, starts the jobs and sends the counted warm-up, so that the schedule waits for none.
+    /// Connects and starts the jobs, so that the schedule waits for neither.
     pub async fn prepare(&self, level: f64) -> anyhow::Result<Ready> {
         self.plan.check_level(level)?;
         let streams =
             try_join_all(self.workloads.iter().map(|prepared| self.connect(prepared, level)))
                 .await?;
-        let ready = Ready {
+        Ok(Ready {
             plan: self.plan.clone(),
             load: self.plan.label(level),
             streams,
             gpu_metrics: self.gpu_metrics.clone(),
             export: self.export.clone(),
-        };
-        ready.warm_up().await;
-        Ok(ready)
+        })
     }
 
     async fn connect(&self, prepared: &Arc<Prepared>, level: f64) -> anyhow::Result<Arc<Stream>> {

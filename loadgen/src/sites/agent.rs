@@ -126,7 +126,12 @@ impl Agent {
                     Answer::Ready
                 }
                 Order::Prepare(level) => {
-                    let preparing = session.as_ref().context("no plan has come")?.prepare(level);
+                    let session = session.as_ref().context("no plan has come")?;
+                    let preparing = async {
+                        let ready = session.prepare(level).await?;
+                        ready.warm_up(stop).await;
+                        Ok(ready)
+                    };
                     ready = unless_called_off(link, stop, preparing).await?;
                     if ready.is_none() {
                         return Ok(());
