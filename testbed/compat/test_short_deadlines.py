@@ -38,26 +38,36 @@ def streamed(rpc, message, deadline):
     return call.future(iter([message]), timeout=deadline, metadata=rpc.headers)
 
 
-def hurry(rpc, message):
-    """Calls of both kinds with deadlines from 1 to 20 ms. Returns how often each code came."""
+def hurry(rpc, message, kinds):
+    """Calls with deadlines from 1 to 20 ms. Returns how often each code came."""
     chance, calls, start = random.Random(1), [], time.monotonic()
     while (now := time.monotonic() - start) < SECONDS:
         time.sleep(max(0, len(calls) / RATE - now))
-        send = chance.choice((unary, streamed))
+        send = chance.choice(kinds)
         calls.append(send(rpc, message, chance.uniform(0.001, 0.020)))
     return Counter(call.code() for call in calls)
 
 
-def test_large_requests_with_short_deadlines_kill_no_server(lab):
-    wide = models.sleeper("wide", width=MIB, fixed_ms=0)
+def ordinary():
+    request = grpc_request("wide", floats(np.ones((1, MIB))))
+    return models.sleeper("wide", width=MIB, fixed_ms=0), request, (unary, streamed)
+
+
+def decoupled():
+    text = np.array([b"word".ljust(4 * MIB)], dtype=object)
+    return models.words("wide"), grpc_request("wide", {"text_input": text}), (streamed,)
+
+
+@pytest.mark.parametrize("case", [ordinary, decoupled])
+def test_large_requests_with_short_deadlines_kill_no_server(lab, case):
+    wide, request, kinds = case()
     servers = lab.tritons(2, wide, models.sleeper())
     # With a short hold, a failure does not wait a minute for dead servers.
     tables = {"tenants": with_tokens(scan={}, other={}), "scheduling": {"hold": "5s"}}
     gateway = lab.front(*servers, **tables)
-    message = grpc_request("wide", floats(np.ones((1, MIB)))).SerializeToString()
 
     with CheckedLoad(gateway.address, "sleeper", row_sum, 3, OTHER) as load:
-        codes = hurry(lab.rpc(gateway.address, SCAN), message)
+        codes = hurry(lab.rpc(gateway.address, SCAN), request.SerializeToString(), kinds)
         # A crashing Triton lingers while it prints its stack.
         assert [x.folder for x in servers if not x.running or "Signal (" in x.log()] == []
         load.advance()

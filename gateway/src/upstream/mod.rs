@@ -29,7 +29,7 @@ pub trait Upstream: Send + Sync {
     /// A gRPC call whose reply is wanted whole.
     fn unary(&self, call: Rpc) -> Pending<'_, Reply>;
 
-    /// A gRPC call whose replies are wanted as they come. Dropping them cancels it.
+    /// A gRPC call whose replies are wanted as they come. Dropping them soon cancels it.
     fn stream(&self, call: Rpc) -> Pending<'_, Replies>;
 
     /// A call to the HTTP API. Dropping the body cancels it.

@@ -89,10 +89,13 @@ impl Upstream for Dialled {
 
     fn stream(&self, Rpc { path, headers, framed, reply_limit }: Rpc) -> Pending<'_, Replies> {
         Box::pin(async move {
-            Ok(replies(
-                self.channel().await?.call(path, self.with_pool_headers(headers), framed).await?,
-                reply_limit,
-            ))
+            let (channel, headers) = (self.channel().await?, self.with_pool_headers(headers));
+            let shield = self.shield.clone();
+            let opening = async move {
+                let call = channel.call(path, headers, framed).await?;
+                Ok(shield.around_replies(replies(call, reply_limit)))
+            };
+            self.shield.around(opening).await
         })
     }
 
