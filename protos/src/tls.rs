@@ -147,6 +147,23 @@ impl Authorities {
         self.revocations.extend_from_slice(&other.revocations);
     }
 
+    /// Takes over the revocation lists of CAs that are still trusted, and have none now. Returns
+    /// whether there were any.
+    pub fn inherit_revocations(&mut self, before: &Authorities) -> bool {
+        let issuer = |list: &CertificateRevocationListDer| {
+            let list = webpki::BorrowedCertRevocationList::from_der(list).ok()?;
+            Some(webpki::CertRevocationList::from(list).issuer().to_vec())
+        };
+        let covered: Vec<_> = self.revocations.iter().filter_map(issuer).collect();
+        let is_missed = |issuer: Vec<u8>| {
+            !covered.contains(&issuer) && self.roots.iter().any(|root| *root.subject == *issuer)
+        };
+        let missed = before.revocations.iter().filter(|list| issuer(list).is_some_and(is_missed));
+        let missed: Vec<_> = missed.cloned().collect();
+        self.revocations.extend_from_slice(&missed);
+        !missed.is_empty()
+    }
+
     pub fn has_roots(&self) -> bool {
         !self.roots.is_empty()
     }

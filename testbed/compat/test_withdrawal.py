@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 from contextlib import ExitStack
 
@@ -64,12 +65,12 @@ class Caller:
     """Holds a connection open on each transport, on which it has been served."""
 
     def __init__(self, lab, address, credentials):
-        self._address, self._credentials = address, credentials
+        self._address, self.credentials = address, credentials
         self._open = [lab.client(address, each, credentials=credentials) for each in TRANSPORTS]
         self.assert_served()
 
     def _anew(self):
-        return {attempt(self._address, each, self._credentials) for each in TRANSPORTS}
+        return {attempt(self._address, each, self.credentials) for each in TRANSPORTS}
 
     def _again(self):
         return {client.infer("affine", ROW).code for client in self._open}
@@ -77,8 +78,11 @@ class Caller:
     def assert_served(self):
         assert self._anew() == self._again() == {"OK"}
 
+    def is_refused(self):
+        return self._anew() <= {REFUSED, CUT_OFF}
+
     def await_refusal(self):
-        wait_until(lambda: self._anew() <= {REFUSED, CUT_OFF}, "new connections to be refused")
+        wait_until(self.is_refused, "new connections to be refused")
         assert self._again() == {REFUSED}
 
     def await_return(self):
@@ -322,3 +326,54 @@ def test_replacing_the_files_fails_no_request(site, lab, authority, write):
                 load.advance(10)
     assert [load.failures for load in loads] == [[], [], []]
     assert Admin(gateway).status()["warnings"] == []
+
+
+@pytest.mark.parametrize("harm", [empty, delete])
+def test_harming_a_revocation_list_lets_nobody_back_in(site, lab, authority, harm):
+    cas = authority.install(lab.path("certificates"))
+    admin, ada = trusting(site, lab, authority, cas)
+    authority.install(cas, revoked=[ada.credentials.pair])
+    ada.await_refusal()
+    harm(next(cas.glob("*.r0")))
+    admin.await_warning("credentials", "revocation list is gone")
+    ada.await_refusal()
+
+
+def test_a_file_that_never_rests_holds_up_no_withdrawal(site, lab, authority):
+    cas = authority.install(lab.path("certificates"))
+    _, ada = trusting(site, lab, authority, cas)
+    clear_folder(cas)
+
+    def is_refused():
+        with (cas / "log").open("a") as log:
+            log.write("fetched\n")
+        return ada.is_refused()
+
+    wait_until(is_refused, "the withdrawal")
+
+
+def test_a_trace_that_cannot_be_opened_holds_up_no_withdrawal(site, lab):
+    gateway = lab.front(site.first, tenants=with_tokens(scan={}, other={}))
+    scan = Caller(lab, gateway.address, SCAN)
+    os.mkfifo(pipe := lab.path("trace"))
+    tables = {"tenants": with_tokens(other={}), "trace": {"file": pipe}}
+    gateway.configure({**one_pool(site.first.address), **tables})
+    scan.await_refusal()
+
+
+@pytest.mark.parametrize("harm", [empty, delete])
+def test_an_emptied_ca_of_a_pool_blocks_no_reload(site, lab, authority, harm):
+    ca = files.replace(lab.path("ca.pem"), authority.certificate.read_bytes())
+    pools = {**one_pool(site.first.address)["pools"], "far": {"tls": {"ca": ca}, "file": "hosts"}}
+    gateway = lab.gateway({"pools": pools, "tenants": with_tokens(scan={}, other={})})
+    scan = Caller(lab, gateway.address, SCAN)
+    harm(ca)
+    Admin(gateway).await_warning("credentials", ca.name)
+    gateway.configure({"pools": pools, "tenants": with_tokens(other={})})
+    scan.await_refusal()
+
+
+def test_a_token_in_the_wrong_place_is_in_no_warning(site, lab):
+    gateway = lab.front(site.first)
+    gateway.configure({**one_pool(site.first.address), "tenants": {"scan": SCAN.token}})
+    assert SCAN.token not in Admin(gateway).await_warning("reload", "tidegate.toml") + gateway.log()

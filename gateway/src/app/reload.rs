@@ -3,7 +3,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{signal::unix::Signal, time::sleep};
+use parking_lot::Mutex;
+use tokio::{
+    signal::unix::Signal,
+    time::{sleep, timeout},
+};
 
 use super::parts::Parts;
 use crate::{
@@ -18,41 +22,55 @@ use crate::{
 
 /// A changed file is read once it has looked the same twice, so never in mid-write.
 const FILE_POLL: Duration = Duration::from_millis(250);
+/// One that never rests must not hold up the others.
+const MOST_POLLS: u32 = 4;
+/// A trace file that takes longer to open is used once it has.
+const TRACE_OPENING: Duration = Duration::from_secs(1);
 
 pub struct Reloader {
     source: Source,
-    pub listeners: Listeners,
-    watched: Watched,
+    pub listeners: Mutex<Listeners>,
+    config_files: Mutex<Watched>,
+    /// Credentials are followed apart, so that no slow reload holds up a withdrawal.
+    credential_files: Mutex<Watched>,
+    /// Held from reading a keyring until it is in effect.
+    reading: tokio::sync::Mutex<()>,
     refusal: Slot,
 }
 
 impl Reloader {
     /// `watched` has the files that the first configuration was read from.
     pub fn new(source: Source, listeners: Listeners, watched: Watched, refusal: Slot) -> Reloader {
-        Reloader { source, listeners, watched, refusal }
+        let (listeners, config_files) = (listeners.into(), watched.into());
+        let (credential_files, reading) = Default::default();
+        Reloader { source, listeners, config_files, credential_files, reading, refusal }
     }
 
     /// Everything that can fail comes before the first change.
-    pub async fn apply(&mut self, parts: &Parts, config: Arc<Config>) -> Result<(), ConfigError> {
-        let bound = self.listeners.bind(&config)?;
-        let trace = open_trace(&config, &parts.warnings).await?;
-        let keyring = self.read_keyring(parts, &config).await;
+    pub async fn apply(&self, parts: &Parts, config: Arc<Config>) -> Result<(), ConfigError> {
+        let bound = self.listeners.lock().bind(&config)?;
+        switch_trace(parts, &config).await?;
 
-        parts.recorder.tracer.write_to(trace);
+        let reading = self.reading.lock().await;
+        let keyring = self.read_keyring(parts, &config).await;
         // New servers may take seconds to answer, and a withdrawn credential must not wait for them.
-        self.listeners.update_endpoints(&config, &keyring);
-        parts.configure(config.clone(), keyring.clone());
+        self.listeners.lock().update_endpoints(&config, &keyring);
+        parts.configure(config.clone(), keyring);
+        drop(reading);
         parts.fleet.apply().await;
-        self.listeners.switch(&config, &keyring, bound);
+        self.listeners.lock().switch(&config, &parts.identities.keyring(), bound);
         Ok(())
     }
 
     /// A file that has just gone may be in the middle of being replaced, so it gets a second look.
     async fn read_keyring(&self, parts: &Parts, config: &Arc<Config>) -> Arc<Keyring> {
         let before = parts.identities.keyring();
-        let read = || {
-            let (config, before, watched) = (config.clone(), before.clone(), self.watched.clone());
-            blocking(move || Arc::new(Keyring::read(&config, &before, &watched)))
+        let read = async || {
+            let (config, before, watched) = (config.clone(), before.clone(), Watched::default());
+            let own = watched.clone();
+            let keyring = blocking(move || Arc::new(Keyring::read(&config, &before, &own))).await;
+            *self.credential_files.lock() = watched;
+            keyring
         };
         let keyring = read().await;
         if !keyring.has_new_troubles(&before) {
@@ -63,41 +81,73 @@ impl Reloader {
     }
 
     /// Runs until it is dropped.
-    pub async fn run(&mut self, parts: &Parts, mut hangup: Signal) {
-        loop {
-            tokio::select! {
-                _ = hangup.recv() => {}
-                () = changed(&self.watched) => {}
+    pub async fn run(&self, parts: &Parts, mut hangup: Signal) {
+        let configuration = async {
+            loop {
+                tokio::select! {
+                    _ = hangup.recv() => {}
+                    () = changed(&self.config_files) => {}
+                }
+                self.reload(parts).await;
             }
-            self.reload(parts).await;
-        }
+        };
+        let credentials = async {
+            loop {
+                changed(&self.credential_files).await;
+                let before = parts.identities.keyring();
+                self.reload_credentials(parts).await;
+                count_reload(parts, &before, true);
+            }
+        };
+        tokio::join!(configuration, credentials);
     }
 
-    async fn reload(&mut self, parts: &Parts) {
-        self.watched = Watched::default();
+    async fn reload(&self, parts: &Parts) {
+        let (source, watched) = (self.source.clone(), Watched::default());
+        *self.config_files.lock() = watched.clone();
         let (previous, before) = (parts.config.load_full(), parts.identities.keyring());
-        let (source, watched, known) =
-            (self.source.clone(), self.watched.clone(), previous.clone());
-        let loaded = blocking(move || Config::load(&source, Some(&known), &watched)).await;
+        let loaded = blocking(move || Config::load(&source, Some(&previous), &watched)).await;
         let applied = async { self.apply(parts, Arc::new(loaded?)).await }.await;
         let refusal = applied.err().map(|error| format!("the configuration is unchanged: {error}"));
         match &refusal {
             None => tracing::info!("the configuration is reloaded"),
             Some(refusal) => {
                 tracing::error!("{refusal}");
-                let keyring = self.read_keyring(parts, &previous).await;
-                self.listeners.update_endpoints(&previous, &keyring);
-                parts.identities.apply(previous, keyring);
+                self.reload_credentials(parts).await;
             }
         }
-        let is_whole = refusal.is_none() && !parts.identities.keyring().has_new_troubles(&before);
+        let is_applied = refusal.is_none();
         self.refusal.set_unlogged(refusal);
-        parts
-            .recorder
-            .metrics
-            .reloads
-            .with_label_values(&[if is_whole { "ok" } else { "failed" }])
-            .inc();
+        count_reload(parts, &before, is_applied);
+    }
+
+    async fn reload_credentials(&self, parts: &Parts) {
+        let _reading = self.reading.lock().await;
+        let config = parts.config.load_full();
+        let keyring = self.read_keyring(parts, &config).await;
+        self.listeners.lock().update_endpoints(&config, &keyring);
+        parts.identities.set_keyring(keyring);
+    }
+}
+
+fn count_reload(parts: &Parts, before: &Keyring, is_applied: bool) {
+    let is_whole = is_applied && !parts.identities.keyring().has_new_troubles(before);
+    let result = if is_whole { "ok" } else { "failed" };
+    parts.recorder.metrics.reloads.with_label_values(&[result]).inc();
+}
+
+async fn switch_trace(parts: &Parts, config: &Arc<Config>) -> Result<(), ConfigError> {
+    let (config, warnings, recorder) =
+        (config.clone(), parts.warnings.clone(), parts.recorder.clone());
+    let switching = tokio::spawn(async move {
+        open_trace(&config, &warnings).await.map(|trace| recorder.tracer.write_to(trace))
+    });
+    match timeout(TRACE_OPENING, switching).await {
+        Ok(Ok(switched)) => switched,
+        _ => {
+            tracing::warn!("the trace file is slow to open");
+            Ok(())
+        }
     }
 }
 
@@ -114,13 +164,14 @@ async fn open_trace(
     blocking(open).await.map(Some)
 }
 
-async fn changed(watched: &Watched) {
-    let mut before = None;
+async fn changed(files: &Mutex<Watched>) {
+    let (mut before, mut polls) = (None, 0);
     loop {
         sleep(FILE_POLL).await;
-        let watched = watched.clone();
+        let watched = files.lock().clone();
         let now = blocking(move || watched.changes()).await;
-        if now.is_some() && now == before {
+        polls = if now.is_some() { polls + 1 } else { 0 };
+        if now.is_some() && (now == before || polls == MOST_POLLS) {
             return;
         }
         before = now;

@@ -72,8 +72,7 @@ async fn serve(source: Source, workers: usize) -> anyhow::Result<()> {
     let stopping = fronts.api.stopping.clone();
     let workers = start_workers(&mut parts, fronts, workers)?;
     let listeners = Listeners::new(workers.clone(), parts.supervisor.clone());
-    let mut reloader =
-        Reloader::new(source, listeners, watched, parts.warnings.slot(Concern::Reload));
+    let reloader = Reloader::new(source, listeners, watched, parts.warnings.slot(Concern::Reload));
     reloader.apply(&parts, config).await?;
     parts.watch_guarantees();
 
@@ -84,7 +83,7 @@ async fn serve(source: Source, workers: usize) -> anyhow::Result<()> {
         }
         tracing::info!("shutting down: finishing accepted requests");
         stopping.cancel();
-        reloader.listeners.close_grpc();
+        reloader.listeners.lock().close_grpc();
         let finished = async {
             workers.idle().await;
             let _ = timeout(ABANDONED_WORK, parts.fleet.settled()).await;

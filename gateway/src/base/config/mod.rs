@@ -58,6 +58,8 @@ pub struct Source {
 pub struct Config {
     pub endpoints: Vec<Endpoint>,
     pub admin: Endpoint,
+    /// A warning for each `ca` that has been emptied or deleted, and so trusts nobody.
+    pub withdrawn_cas: Vec<String>,
     /// The path, and whether the file names it.
     pub state_file: (PathBuf, bool),
     /// Never empty: without any in the file, there is the anonymous one.

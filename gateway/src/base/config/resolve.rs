@@ -41,8 +41,8 @@ pub fn resolve(
     watched: &Watched,
 ) -> Result<Config> {
     let file: File = text.parse()?;
-    let mut resolver =
-        Resolver { text, source, previous, watched, pools: Vec::new(), backends: Vec::new() };
+    let (pools, backends, withdrawn_cas) = Default::default();
+    let mut resolver = Resolver { text, source, previous, watched, withdrawn_cas, pools, backends };
     resolver.add_backends(file.pools)?;
 
     let migrate_after =
@@ -104,6 +104,7 @@ pub fn resolve(
             .map(|path| (text.beside(path.get_ref()), text.origin(path.span()))),
         replicas: file.replicas.map(|table| resolver.replicas(table)).transpose()?,
         telemetry: resolver.telemetry(file.telemetry)?,
+        withdrawn_cas: resolver.withdrawn_cas.into_inner(),
         pools: resolver.pools,
         backends: resolver.backends,
     })
@@ -114,6 +115,7 @@ pub struct Resolver<'a> {
     pub source: &'a Source,
     pub previous: Option<&'a Config>,
     pub watched: &'a Watched,
+    pub withdrawn_cas: std::cell::RefCell<Vec<String>>,
     pools: Vec<Arc<Pool>>,
     backends: Vec<BackendConfig>,
 }

@@ -58,7 +58,16 @@ impl Text {
                     .suggest(given, names);
             }
         }
-        let error = origin.error(message);
+        // Text that stands where a table or list belongs may be a token.
+        let expected = message
+            .strip_prefix("invalid type: string")
+            .and_then(|rest| rest.rsplit_once(", expected "));
+        let error = match expected.filter(|(_, kind)| {
+            ["table", "struct", "map", "sequence"].iter().any(|word| kind.contains(word))
+        }) {
+            Some((_, kind)) => origin.error(format_args!("invalid type: string, expected {kind}")),
+            None => origin.error(message),
+        };
         if line.contains(['“', '”', '‘', '’']) {
             error.fix("replace the curly quotes with straight ones (\")")
         } else if line.starts_with("```") {

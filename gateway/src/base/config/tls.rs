@@ -36,8 +36,17 @@ impl Resolver<'_> {
     }
 
     fn authorities(&self, path: &Spanned<PathBuf>) -> Result<Authorities> {
-        let read = Authorities::read(&self.watch(path.get_ref()));
-        let authorities = read.map_err(|error| self.text.origin(path.span()).error(error))?;
+        let (file, origin) = (self.watch(path.get_ref()), self.text.origin(path.span()));
+        let is_withdrawn =
+            || tidegate_protos::text::read(&file).unwrap_or_default().trim().is_empty();
+        let authorities = match Authorities::read(&file) {
+            // Refusing the reload would keep them trusted.
+            Err(error) if self.previous.is_some() && is_withdrawn() => {
+                self.withdrawn_cas.borrow_mut().push(format!("{error}; it grants nothing"));
+                Authorities::default()
+            }
+            read => read.map_err(|error| origin.error(error))?,
+        };
         for error in &authorities.skipped {
             tracing::warn!(%error, "a CA or revocation list is left out");
         }

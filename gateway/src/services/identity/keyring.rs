@@ -22,6 +22,8 @@ pub struct Keyring {
     token_files: HashMap<PathBuf, Vec<Digest>>,
     key_sets: HashMap<PathBuf, Arc<KeySet>>,
     ca_files: HashMap<PathBuf, Authorities>,
+    /// By the path in the configuration.
+    ca_sets: HashMap<PathBuf, Authorities>,
     tokens: HashMap<Digest, Arc<TenantRules>>,
     client_checks: HashMap<ClientCas, ClientCheck>,
     /// Files of the configuration that are not as they should be.
@@ -212,6 +214,13 @@ impl Keyring {
                 path.display()
             ));
         }
+        // Losing a revocation list would give access back.
+        if previous.ca_sets.get(path).is_some_and(|before| all.inherit_revocations(before)) {
+            let path = path.display();
+            self.flaws
+                .push(format!("{path}: a CA's revocation list is gone; the last good copy stays"));
+        }
+        self.ca_sets.insert(path.into(), all.clone());
         all
     }
 

@@ -117,8 +117,18 @@ impl Identities {
             });
         }
         *self.key_followers.lock() = followers;
-        self.file_troubles.set(keyring.troubles().cloned());
-        self.rules.store(Arc::new(Rules { config, keyring, remotes }));
+        self.store(Rules { config, keyring, remotes });
+    }
+
+    pub fn set_keyring(&self, keyring: Arc<Keyring>) {
+        let Rules { config, remotes, .. } = &*self.rules.load_full();
+        self.store(Rules { config: config.clone(), keyring, remotes: remotes.clone() });
+    }
+
+    fn store(&self, rules: Rules) {
+        self.file_troubles
+            .set(rules.keyring.troubles().chain(&rules.config.withdrawn_cas).cloned());
+        self.rules.store(rules.into());
         self.epoch.fetch_add(1, Release);
     }
 
