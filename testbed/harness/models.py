@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -32,7 +33,8 @@ class Model:
             (folder / str(version)).mkdir(parents=True)
             if self.source is not None:
                 shutil.copy(self.source, folder / str(version) / "model.py")
-                shutil.copy(SOURCES / "gate.py", folder / str(version))
+                for helper in ("faults.py", "gate.py"):
+                    shutil.copy(SOURCES / helper, folder / str(version))
         message = json_format.ParseDict(config, model_config_pb2.ModelConfig())
         (folder / "config.pbtxt").write_text(text_format.MessageToString(message))
 
@@ -159,6 +161,9 @@ def sleeper(
     width: int = 4,
     max_batch_size: int = 64,
     instances: int = 1,
+    gpus: int = 1,
+    preferred_sizes: Sequence[int] = (),
+    priority_levels: int = 0,
     queue_delay_us: int = 0,
     queue_size: int = 0,
     queue_timeout_us: int = 0,
@@ -167,9 +172,15 @@ def sleeper(
 ) -> Model:
     """A pretend GPU. OUTPUT [1] is the sum of INPUT [width].
 
-    A `queue_size` or `queue_timeout_us` of 0 means no limit. Models that name the same `lock`
-    share one device. `log` gets a JSON line per batch: model, start (on the monotonic clock),
-    seconds, and lists of its requests' ids, rows and timeouts_us. `read_batches` reads it back.
+    A `width` of -1 takes any, and Triton then merges only requests of equal width. A request
+    without a priority has the last of the `priority_levels`. A `queue_size` or `queue_timeout_us`
+    of 0 means no limit.
+
+    As in Triton, each of the `gpus` gets `instances` of its own. Models that name the same `lock`
+    share those GPUs. The gateway sees only CPU instances, so it must be told a server's `gpus`.
+
+    `log` gets a JSON line per batch that ran: model, gpu, start (on the monotonic clock), seconds,
+    and lists of its requests' ids, rows and timeouts_us. `read_batches` reads it back.
     """
     settings = dict(fixed_ms=fixed_ms, row_ms=row_ms, speed=speed, lock=lock, log=log)
     config = {
@@ -178,6 +189,9 @@ def sleeper(
         "input": [tensor("INPUT", "FP32", width)],
         "output": [tensor("OUTPUT", "FP32", 1)],
         "dynamic_batching": {
+            "preferred_batch_size": list(preferred_sizes),
+            "priority_levels": priority_levels,
+            "default_priority_level": priority_levels,
             "max_queue_delay_microseconds": queue_delay_us,
             "default_queue_policy": {
                 "max_queue_size": queue_size,
@@ -188,6 +202,9 @@ def sleeper(
             },
         },
     }
+    if gpus > 1:
+        (group,) = config["instance_group"]
+        config["instance_group"] = [{**group, "name": f"{name}@gpu{gpu}"} for gpu in range(gpus)]
     return Model(name, config, SOURCES / "sleeper.py")
 
 

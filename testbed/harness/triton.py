@@ -7,8 +7,9 @@ import sysconfig
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from harness import files
 from harness.address import HOST, free_address, split
 from harness.components import triton_home
 from harness.models import Model
@@ -16,6 +17,8 @@ from harness.process import Process
 from harness.web import answers, fetch
 
 STUB = "triton_python_backend_stub"
+# What a sleeper fails with from the request on that has the parameter `poison`.
+STICKY_ERROR = "CUDA error: device-side assert triggered"
 
 
 class Triton(Process):
@@ -33,6 +36,7 @@ class Triton(Process):
         self.address = free_address()
         self.repository = folder.resolve() / "models"
         self.repository.mkdir(parents=True, exist_ok=True)
+        self._marker = self.repository / ".fault"
         for model in models:
             model.install(self.repository)
         self._shm_prefix = f"tidegate-{uuid.uuid4().hex}-"
@@ -54,6 +58,12 @@ class Triton(Process):
         ]
         super().__init__(folder, command, {**_stub_environment(), **(env or {})})
 
+    def start(self) -> Self:
+        """A new process has a new CUDA context, and so no fault."""
+        self.kill()
+        self.heal()
+        return super().start()
+
     def _await_start(self) -> None:
         # The metrics port opens last, after every model has loaded or failed.
         self.wait_for(lambda: answers(self.address.metrics, "/metrics"), "Triton's start")
@@ -62,6 +72,18 @@ class Triton(Process):
         super().kill()
         for region in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
             region.unlink(missing_ok=True)
+
+    def fail(self, text: str) -> None:
+        """Its sleepers and accumulators fail every request with this text, while probes pass."""
+        files.replace(self._marker, text)
+
+    def heal(self) -> None:
+        self._marker.unlink(missing_ok=True)
+
+    @property
+    def fault(self) -> str | None:
+        """The text that it fails everything with, after `fail` or a poisoned request."""
+        return self._marker.read_text() if self._marker.exists() else None
 
     def load(self, model: Model) -> None:
         model.install(self.repository)
