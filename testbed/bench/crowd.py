@@ -1,4 +1,4 @@
-"""Thousands of connections that take turns to send one small request.
+"""Thousands of connections that send one small request each, in rotation.
 
 loadgen and h2load close their connections when they end, and do not spread a fixed rate evenly
 over HTTP connections. Here the arrivals are the same however many connections there are.

@@ -1,4 +1,4 @@
-"""What queueing theory expects of threads that take turns at computing and calling one GPU."""
+"""What queueing theory expects of threads that alternate between computing and calling one GPU."""
 
 import itertools
 import math

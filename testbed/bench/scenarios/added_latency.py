@@ -25,7 +25,7 @@ def measure(run: Run) -> None:
     result.method = f"""
         Requests of 1 kB arrive at random, {RATE:,} a second, for {seconds:g} s. They pass one hop
         to an emulator, since real Triton's own variation would hide the differences. The hops are
-        warmed up and then take turns, {run.repeats} times. Each proxy has {run.options.workers}
+        warmed up and then alternate, {run.repeats} times. Each proxy has {run.options.workers}
         worker(s). {hops.SETTINGS}
 
         Latency runs from the actual send, so that loadgen's timer is no part of it. "Added" is a

@@ -91,8 +91,8 @@ def measure(run: Run) -> None:
     result.servers = "emulated, answering at once"
     result.method = f"""
         A normal client keeps 8 requests of 200 kB in flight for {seconds:g} s, alone and beside
-        {count} stalled clients of the same protocol, in turns, {run.repeats} times. The gateway has
-        default settings.
+        {count} stalled clients of the same protocol, alternately, {run.repeats} times. The gateway
+        has default settings.
 
         A silent client declares a message of {DECLARED // 2**20} MiB, in the gRPC prefix or in
         content-length, and sends no more. An unread client sends {SHAPE[0]:,} rows to {MODEL} and

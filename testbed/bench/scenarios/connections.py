@@ -161,7 +161,7 @@ def measure(run: Run) -> None:
     result = run.result
     result.servers = "emulated, answering at once"
     result.method = f"""
-        Subjects take turns, {run.repeats} times. {hops.SETTINGS}
+        Subjects alternate, {run.repeats} times. {hops.SETTINGS}
 
         `idle`: a new proxy with {run.options.workers} worker(s) gets {FEW_CONNECTIONS} connections,
         and then {many_connections(run):,} more. Each sends one request of 1 kB and stays open. The

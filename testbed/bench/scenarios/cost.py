@@ -195,7 +195,7 @@ def measure(run: Run) -> None:
     result.method = f"""
         loadgen keeps {IN_FLIGHT} requests in flight through one hop to one server, for
         {seconds:g} s: on one gRPC connection, or in the `http` cases on {IN_FLIGHT} connections
-        with binary tensors. Each case has new processes, which are warmed up and then take turns,
+        with binary tensors. Each case has new processes, which are warmed up and then alternate,
         {run.repeats} times. Each proxy has {options.workers} worker(s), and the relay, which only
         copies bytes, has one. {hops.SETTINGS}
 

@@ -22,7 +22,7 @@ def measure(run: Run) -> None:
     result.method = f"""
         One new gRPC connection keeps 1 or 16 requests of 3 MB in flight, for {seconds:g} s after a
         warm-up of {WARMUP:g} s. It crosses an emulated path with a round trip of
-        {ROUND_TRIP_MS} ms, and then one hop that stands beside the server. The hops take turns,
+        {ROUND_TRIP_MS} ms, and then one hop that stands beside the server. The hops alternate,
         {run.repeats} times. {hops.SETTINGS}
 
         In `full-path`, 16 requests are more than the path's {CASES["full-path"][1]:,} Mbit/s can

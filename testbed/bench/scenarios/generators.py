@@ -119,7 +119,7 @@ def measure(run: Run) -> None:
     result = run.result
     small, large = ("{:,} and {:,}".format(*counts(run, size)) for size in (SMALL, LARGE))
     result.method = f"""
-        Each generator calls one server directly, and they take turns, {run.repeats} times. loadgen
+        Each generator calls one server directly, and they alternate, {run.repeats} times. loadgen
         and perf_analyzer get the same flags, and keep their defaults otherwise. {drivers.USAGE}
 
         `agree`: a closed loop of 1 kB requests at the concurrency in the case's name, until three
