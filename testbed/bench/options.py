@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -17,13 +16,3 @@ def positive(kind: Callable[[str], N]) -> Callable[[str], N]:
         return value
 
     return number
-
-
-def speeds(text: str) -> tuple[float, ...]:
-    return tuple(map(positive(float), text.split(",")))
-
-
-def rows(text: str) -> str:
-    if not re.fullmatch(r"[1-9]\d*(:[1-9]\d*)?", text):
-        raise argparse.ArgumentTypeError(f"{text} is neither N nor MIN:MAX")
-    return text

@@ -1,8 +1,9 @@
 """Real Triton servers whose models sleep as long as a GPU would work, and what they can do."""
 
+import copy
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from bench import traffic
@@ -35,18 +36,42 @@ class Pool:
         speeds: Sequence[float],
         recipe: Recipe,
         costs: Mapping[str, float] | None = None,
+        gpus_each: int = 1,
     ) -> None:
-        self.speeds = tuple(speeds)
+        self.speeds, self.gpus_each = tuple(speeds), gpus_each
         self._lab, self._costs = run.lab, costs or {}
         self._logs = [run.lab.path("batches") for _ in speeds]
-        self.servers = [
-            run.lab.triton(*recipe(speed, log, run.lab.path("lock")))
+        held = [
+            recipe(speed, log, run.lab.path("lock"))
             for speed, log in zip(speeds, self._logs, strict=True)
         ]
+        self._models = {model.name: model for model in held[0]}
+        self.servers = [run.lab.triton(*each) for each in held]
         self.addresses = [server.address for server in self.servers]
         # How clients and proxies reach each server, which may be through a relay.
         self.routes = list(self.addresses)
         run.uses_triton(self.servers[0], "with models that sleep in place of GPU work")
+
+    @property
+    def gpus(self) -> int:
+        return self.gpus_each * len(self.servers)
+
+    def config(self) -> dict[str, Any]:
+        """All that a gateway is told: the addresses, and `gpus` where a server has several."""
+        gpus = {"gpus": self.gpus_each} if self.gpus_each > 1 else {}
+        return {"pools": {"main": {"backends": list(map(asdict, self.routes)), **gpus}}}
+
+    def first(self, count: int) -> "Pool":
+        """A view of so many of its servers."""
+        part = copy.copy(self)
+        part.speeds, part.servers = self.speeds[:count], self.servers[:count]
+        part.addresses, part.routes = self.addresses[:count], self.routes[:count]
+        part._logs = self._logs[:count]
+        return part
+
+    def kill(self) -> None:
+        for server in self.servers:
+            server.kill()
 
     def take_batches(self) -> list[list[Batch]]:
         """Each server's batches since the last call."""
@@ -56,9 +81,14 @@ class Pool:
         return batches
 
     def warm_up(self, model: str) -> None:
-        """A Python model's first batch takes about 100 ms longer, outside its logged time."""
+        """An instance's first batch takes about 100 ms longer, outside its logged time."""
+        groups = self._models[model].config.get("instance_group", [{"count": 1}])
+        instances = sum(group["count"] for group in groups)
+        # Full batches cannot merge, so each occupies an instance.
+        rows = self._models[model].config["max_batch_size"] if instances > 1 else 1
+        load = Load(model, str(rows), concurrency=instances, count=instances)
         for address in self.addresses:
-            traffic.send(address, Load(model, concurrency=1, count=1), [address])
+            traffic.send(address, load, [address])
 
     def batch_seconds(self, model: str) -> float:
         """By Triton's `batch_stats`, which include the Python backend's work around the sleep."""
@@ -119,6 +149,19 @@ class Pool:
             * self._costs.get(batch["model"], 1)
             for batch in batches
         )
+
+
+def busy_percent(batches: Sequence[Batch], gpus: int, start: float, end: float) -> float:
+    seconds = sum(part_between(batch, start, end) * batch["seconds"] for batch in batches)
+    return float(100 * seconds / gpus / (end - start))
+
+
+def confirm(report: dict[str, Any], batches: Sequence[Batch]) -> Outcome:
+    """Like `Ledger.confirm`, by the logs, which cover every model and outlive their servers."""
+    served = sum(len(batch["ids"]) for batch in batches)
+    if not 0 < report["requests"] <= served:
+        raise RuntimeError(f"{report['requests']} replies, {served} logged: {report['errors']}")
+    return Outcome(report, served)
 
 
 def part_between(batch: Batch, start: float, end: float) -> float:

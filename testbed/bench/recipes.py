@@ -18,17 +18,17 @@ def sleeper(**settings: Any) -> Recipe:
     return lambda speed, log, _: [models.sleeper(speed=speed, log=log, **settings)]
 
 
-def two_models(speed: float, log: Path, lock: Path, second_width: int = 4) -> list[Model]:
+def _steps(speed: float, log: Path, lock: Path) -> list[Model]:
     """On one device. The second takes twice as long as the first."""
     common: dict[str, Any] = dict(fixed_ms=12, row_ms=0.5, max_batch_size=32, log=log, lock=lock)
     return [
         models.sleeper("first", speed=speed, **common),
-        models.sleeper("second", speed=speed / 2, width=second_width, **common),
+        models.sleeper("second", speed=speed / 2, width=1, **common),
     ]
 
 
 def ensemble(speed: float, log: Path, lock: Path) -> list[Model]:
-    first, second = two_models(speed, log, lock, second_width=1)
+    first, second = _steps(speed, log, lock)
     chain = models.ensemble("chain").config
     steps = [
         {**step, "model_name": model.name}

@@ -12,10 +12,11 @@ from bench.pool import Batch, Pool, part_between
 from bench.run import Run
 from bench.traffic import Load, Outcome
 from harness.address import Address
-from harness.gateway import ANY_PORTS, Gateway
+from harness.gateway import ANY_PORTS, Gateway, toml_value
 
 # Work is a batch's seconds times its server's speed.
 Measure = Literal["seconds", "work"]
+Groups = Mapping[str, Mapping[str, object]]  # Their tables in the gateway's configuration.
 
 FLOOD_SPEEDS = (2.0, 2.0)
 # The gateway reads the servers' statistics every 200 ms, so its accounts may trail the replies.
@@ -24,7 +25,8 @@ ACCOUNTING_LAG = 0.3
 GROUND_TRUTH = """GPU time comes from the models' own logs. A batch's duration is split among
     its requests by rows, and a request's id names its tenant. A batch on an edge of the measured
     time counts in proportion. Each tenant calls an endpoint of its own over gRPC, and each run has
-    a new gateway, which is told nothing about the servers but their addresses."""
+    a new gateway, which is told nothing about the servers but their addresses, and their
+    `gpus` where they have several."""
 ACCOUNTED = """"Accounted" is the gateway's `tidegate_tenant_gpu_seconds_total` over the logs'
     figure, for the whole run. No target rests on it."""
 
@@ -43,13 +45,21 @@ class Tenant:
         return replace(self, settings={**self.settings, **settings})
 
     def __str__(self) -> str:
-        settings = ", ".join(f"{key} = {value}".lower() for key, value in self.settings.items())
-        table = f" (`{settings}`)" if settings else ""
+        table = _shown(self.settings)
         model = "" if self.model == "sleeper" else f" for `{self.model}`"
         return f"`{self.name}`{table} keeps {self.in_flight} requests of {self.rows} rows{model}"
 
 
 FLOOD = Tenant("flood", rows=16, in_flight=128)
+# For `layouts.OWN_MODELS`. A request of the first costs five times as much.
+COSTLY = Tenant("a", rows=16, in_flight=64, model="costly")
+CHEAP = Tenant("b", rows=16, in_flight=16, model="cheap")
+
+
+def members(group: str, count: int, like: Tenant) -> tuple[Tenant, ...]:
+    """Tenants of a group, who together send what `like` does."""
+    each = replace(like, in_flight=like.in_flight // count).having(group=group)
+    return tuple(replace(each, name=f"{like.name}{number + 1}") for number in range(count))
 
 
 @dataclass(frozen=True)
@@ -99,21 +109,33 @@ class Record:
         return seconds / self.gpu_seconds(tenant)
 
 
-def warmup(run: Run) -> float:
-    """Covers loadgen's start, the backlog's growth and a new gateway's learning."""
-    return 0.3 if run.quick else 1.0
+def warmup(run: Run, shared: bool = False) -> float:
+    """Covers loadgen's start, the backlog's growth and a new gateway's learning.
+
+    On GPUs that are `shared` by models, batches are longer and their costs harder to tell apart.
+    """
+    return 0.3 if run.quick else 2.0 if shared else 1.0
+
+
+def describe(tenants: Sequence[Tenant], groups: Groups) -> str:
+    listed = [f"there is a group `{name}`{_shown(table)}" for name, table in groups.items()]
+    return "; ".join([*map(str, tenants), *listed])
 
 
 @contextmanager
-def front(run: Run, pool: Pool, tenants: Sequence[Tenant]) -> Iterator[Gateway]:
+def front(
+    run: Run, pool: Pool, tenants: Sequence[Tenant], groups: Groups | None = None
+) -> Iterator[Gateway]:
     """A new gateway with an endpoint for each tenant, or with no tenants at all."""
     for model in {each.model for each in tenants}:
         pool.warm_up(model)
-    tables = {
+    tables: dict[str, object] = {
         "endpoints": {each.name: {**ANY_PORTS, "tenant": each.name} for each in tenants},
         "tenants": {each.name: each.settings for each in tenants},
     }
-    gateway = run.lab.front(*pool.servers, **(tables if tenants else {}))
+    if groups:
+        tables["groups"] = groups
+    gateway = run.lab.gateway({**pool.config(), **(tables if tenants else {})})
     yield gateway
     gateway.kill()
 
@@ -152,6 +174,11 @@ def play(run: Run, pool: Pool, entry: Gateway | Address, visits: Sequence[Visit]
         if not all(request.startswith(prefixes) for request in batch["ids"]):
             raise RuntimeError(f"a request's id names no tenant: {batch}")
     return Record(pool, batches, outcomes)
+
+
+def _shown(table: Mapping[str, object]) -> str:
+    settings = ", ".join(f"{key} = {toml_value(value)}" for key, value in table.items())
+    return f" (`{settings}`)" if settings else ""
 
 
 def _id_prefix(tenant: Tenant) -> str:

@@ -114,13 +114,13 @@ def to_toml(config: Mapping[str, Any]) -> str:
 
 
 def _pair(key: str, value: object) -> str:
-    return f"{json.dumps(key)} = {_value(value)}"
+    return f"{json.dumps(key)} = {toml_value(value)}"
 
 
-def _value(value: object) -> str:
+def toml_value(value: object) -> str:
     if isinstance(value, Mapping):
         return "{ " + ", ".join(_pair(*entry) for entry in value.items()) + " }"
     if isinstance(value, list):
-        return "[" + ", ".join(_value(item) for item in value) + "]"
+        return "[" + ", ".join(toml_value(item) for item in value) + "]"
     # TOML has no surrogate escapes.
     return json.dumps(str(value) if isinstance(value, Path) else value, ensure_ascii=False)

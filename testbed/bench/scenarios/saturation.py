@@ -1,10 +1,11 @@
 """Throughput under a deep backlog, against what the servers give on their own."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
-from bench.pool import DIRECT, Pool
-from bench.recipes import STEP_COSTS, Recipe, ensemble, sleeper, two_models
+from bench.layouts import SITES, Layout
+from bench.pool import DIRECT, MIXED_ROWS, Pool
+from bench.recipes import STEP_COSTS, Recipe, ensemble, sleeper
 from bench.relay import Relay
 from bench.result import GATEWAY, NO_FAILURES, Plot, Target
 from bench.run import Benchmark, Proxy, Run
@@ -21,11 +22,28 @@ class Case:
 
     description: str
     recipe: Recipe
-    rows: int
+    rows: int | str
     levels: Sequence[int]  # The concurrencies to try on each server, for each model.
     targets: Sequence[str] = ("sleeper",)
     costs: Mapping[str, float] = field(default_factory=dict)
     round_trip_ms: float = 0
+    speeds: Sequence[float] = SPEEDS
+    gpus: int = 1  # Of each server.
+    least: float = 0.97  # Of what the servers do alone.
+
+
+def site(layout: Layout, levels: Sequence[int]) -> Case:
+    return Case(
+        f"requests of 1 to 31 rows for {layout}",
+        layout.recipe,
+        MIXED_ROWS,
+        levels,
+        layout.names,
+        layout.costs,
+        speeds=layout.speeds,
+        gpus=layout.gpus,
+        least=0.95,
+    )
 
 
 CASES = {
@@ -47,17 +65,8 @@ CASES = {
         rows=4,
         levels=(32, 48, 80),
     ),
-    "two-models": Case(
-        "4-row requests for two models that take turns on one device; a batch of up to 32 takes "
-        "12 + 0.5 * rows ms on one and twice that on the other, whose rows count double",
-        two_models,
-        rows=4,
-        levels=(8, 16, 32),
-        targets=("first", "second"),
-        costs={"second": 2},
-    ),
     "ensemble": Case(
-        "4-row requests for an ensemble of two steps that take turns on one device; a batch of up "
+        "4-row requests for an ensemble of two steps that alternate on one device; a batch of up "
         "to 32 takes 12 + 0.5 * rows ms in the first and twice that in the second",
         ensemble,
         rows=4,
@@ -73,61 +82,70 @@ CASES = {
         levels=(32, 56, 96),
         round_trip_ms=50,
     ),
+    # Four requests fill a batch, so this is four batches for each model on each GPU.
+    **{name: site(each, [16 * each.gpus]) for name, each in SITES.items()},
 }
 PLOTS = [Plot("Does a proxy get all that the servers can give?", "rows")]
 
 
 def measure_case(run: Run, name: str, case: Case, seconds: float) -> None:
     lab = run.lab
-    pool = Pool(run, SPEEDS, case.recipe, case.costs)
+    pool = Pool(run, case.speeds, case.recipe, case.costs, case.gpus)
+    for model in case.targets:
+        pool.warm_up(model)
     if case.round_trip_ms:
         relay = Relay(lab.path("relay"), pool.addresses[-1], case.round_trip_ms)
         pool.routes[-1] = lab.enter_context(relay).address
 
     loads = [Load(model, str(case.rows), warmup=WARMUP, seconds=seconds) for model in case.targets]
     sweep = [replace(load, warmup=0.4, seconds=min(seconds, 1)) for load in loads]
-    best = pool.best_concurrencies(sweep, case.levels[1:2] if run.quick else case.levels)
+    levels = [case.levels[len(case.levels) // 2]] if run.quick else case.levels
+    best = pool.best_concurrencies(sweep, levels)
     # Half as much again as the sweep's deepest level, so that there is always a backlog to place.
-    in_flight = len(SPEEDS) * max(case.levels) * 3 // 2
+    in_flight = len(case.speeds) * max(case.levels) * 3 // 2
     backlog = [load.at(in_flight) for load in loads]
     run.note(
         f"{name}: {case.description}. The servers alone did best with "
-        f"{' and '.join(map(str, best))} in flight, and the proxies get {in_flight}, per model."
+        f"{', '.join(map(str, best))} in flight, and the proxies get {in_flight}, per model."
     )
 
-    gateway = lab.gateway({"pools": {"main": {"backends": list(map(asdict, pool.routes))}}})
-    peer = run.reference_peer(pool.routes)
+    gateway = lab.gateway(pool.config())
+    peers = [run.reference_peer(pool.routes)] if run.options.all_peers else []
     if not run.quick:
         learning = [replace(load, warmup=0, seconds=LEARNING) for load in backlog]
         pool.through(gateway.address, learning)
 
-    subjects: dict[str, Proxy | None] = {GATEWAY: gateway, peer.name: peer, DIRECT: None}
+    subjects: dict[str, Proxy | None] = {GATEWAY: gateway, DIRECT: None}
+    subjects |= {peer.name: peer for peer in peers}
     for _, subject, proxy in run.rounds(subjects):
         done = pool.through(proxy.address, backlog) if proxy else pool.alone(loads, best)
         run.record(name, subject, *done.outcomes, rows=done.rows_per_second)
-    run.result.compare(name, "rows", GATEWAY, DIRECT, Target("at least", 0.97))
-    run.result.compare(name, "rows", peer.name, DIRECT)
+    run.result.compare(name, "rows", GATEWAY, DIRECT, Target("at least", case.least))
+    for peer in peers:
+        run.result.compare(name, "rows", peer.name, DIRECT)
     run.result.check(name, "failed", GATEWAY, NO_FAILURES)
 
-    for process in (gateway, peer, *pool.servers):
+    for process in (gateway, *peers, *pool.servers):
         process.kill()
 
 
 def measure(run: Run) -> None:
-    seconds = run.seconds(1.5)
+    seconds = run.seconds(2)
     run.result.method = f"""
-        Two servers, one twice as fast as the batch times given for each case. A short sweep finds
-        the concurrency at which each does most when loadgen calls it directly. The sum of both at
-        that concurrency, Tidegate and a least-request peer then take turns, {run.repeats} times,
-        for {seconds:g} s after a warm-up of {WARMUP:g} s. Tidegate is given only the addresses, and
-        {LEARNING:g} s of traffic before the first run.
+        Unless a case says otherwise there are two servers, one twice as fast as its batch times. A
+        short sweep finds the concurrency at which each does most when loadgen calls it directly.
+        All of them at that concurrency and Tidegate then alternate, in {run.repeats} repeat(s) of
+        {seconds:g} s after a warm-up of {WARMUP:g} s. Tidegate is given only the addresses, a
+        server's `gpus` if it has several, and {LEARNING:g} s of traffic before the first run.
 
         Throughput comes from the models' own logs of their batches. A batch that straddles the
-        start or end of the measurement counts in proportion, which keeps short runs accurate."""
+        start or end of the measurement counts in proportion, which keeps short runs accurate.
+        With several models, a row counts in proportion to its time, so that no mix of them
+        gains by favouring the cheap one."""
     run.result.columns = {"rows": "Rows/s", "failed": "Failed"}
     run.result.plots = PLOTS
     for name in run.cases:
         measure_case(run, name, CASES[name], seconds)
 
 
-BENCHMARK = Benchmark("saturation", "throughput against the servers' own", measure, list(CASES))
+BENCHMARK = Benchmark("saturation", "throughput against the servers' own", measure, list(CASES), 1)

@@ -1,21 +1,23 @@
-"""How two tenants' GPU time is divided."""
+"""How tenants' GPU time is divided."""
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from bench import recipes, tenants
+from bench.layouts import OWN_MODELS, THIRD, Layout
 from bench.peers import Envoy, HAProxy, Nginx
-from bench.pool import MIXED_SPEEDS, Pool, mixed_pool
+from bench.pool import MIXED_SPEEDS, Pool, busy_percent, mixed_pool
 from bench.result import GATEWAY, NO_FAILURES, Figure, Plot, Target
 from bench.run import Benchmark, Run
-from bench.tenants import FLOOD, FLOOD_SPEEDS, Record, Tenant, Visit
+from bench.tenants import CHEAP, COSTLY, FLOOD, FLOOD_SPEEDS, Groups, Record, Tenant, Visit
 from harness.address import Address
 from harness.gateway import Gateway
 
 NO_TENANTS = "Tidegate without tenants"
 TOLERANCE = 3  # Percentage points.
 SECONDS = 3
+# With a model for each tenant, a batch takes up to 200 ms, and a GPU's time must be told apart.
+OWN_TOLERANCE, OWN_SECONDS = 5, 6
 # An ensemble's window is learned from replies, so its shares still drift after 3 s.
 ENSEMBLE_SECONDS = 8
 # A returning tenant's share is looked at over spans this long: about four batches on each server.
@@ -42,19 +44,39 @@ def ensemble_pool(run: Run) -> Pool:
 class Case:
     first: Tenant
     second: Tenant
-    due: float | None = 50  # The first tenant's, in percent.
-    pool: Callable[[Run], Pool] = equal_pool
+    due: float | None = 50  # The first tenant's, in percent. The others split the rest evenly.
+    pool: Callable[[Run], Pool] | Layout = equal_pool
+    more: tuple[Tenant, ...] = ()
+    groups: Groups = field(default_factory=dict)
+    least_busy: float | None = None  # In percent.
+
+    @property
+    def tenants(self) -> tuple[Tenant, ...]:
+        return (self.first, self.second, *self.more)
+
+    @property
+    def has_own_models(self) -> bool:
+        return isinstance(self.pool, Layout)
+
+    @property
+    def seconds(self) -> float:
+        if self.has_own_models:
+            return OWN_SECONDS
+        return ENSEMBLE_SECONDS if self.pool is ensemble_pool else SECONDS
+
+
+def beside_group(due: float, groups: Groups, **settings: object) -> Case:
+    """One tenant against the four of the group `many`. Without groups it would get a fifth."""
+    second, *more = tenants.members("many", 4, COSTLY)
+    return Case(CHEAP.having(**settings), second, due, OWN_MODELS, tuple(more), groups)
 
 
 CASES = {
     "flood": Case(LIGHT, FLOOD),
     "sizes": Case(SMALL, LARGE),
-    "weights-3:1": Case(STEADY.having(weight=3), HEAVY, 75),
-    "weights-1:3": Case(STEADY, HEAVY.having(weight=3), 25),
     "sizes-3:1": Case(SMALL.having(weight=3), LARGE, 75),
     "sizes-1:3": Case(SMALL, LARGE.having(weight=3), 25),
-    # Alike tenants would get half each by symmetry alone, so in these three the sizes differ too.
-    "speeds": Case(replace(SMALL, in_flight=384), replace(LARGE, in_flight=24), pool=mixed_pool),
+    # Alike tenants would get half each by symmetry alone, so in these two the sizes differ too.
     "ensemble": Case(
         replace(SMALL, model="chain"), replace(LARGE, model="chain"), pool=ensemble_pool
     ),
@@ -64,6 +86,29 @@ CASES = {
     "guarantee": Case(STEADY.having(guarantee=1.2), HEAVY.having(weight=100), None),
     "opportunistic": Case(STEADY, FLOOD.having(opportunistic=True), 100),
     "returning": Case(STEADY, HEAVY),
+    "own-models": Case(COSTLY, CHEAP, 50, OWN_MODELS, least_busy=88),
+    "weights-3:1": Case(COSTLY.having(weight=3), CHEAP, 75, OWN_MODELS),
+    "weights-1:3": Case(COSTLY, CHEAP.having(weight=3), 25, OWN_MODELS),
+    "groups": beside_group(50, {"many": {}}),
+    "groups-3:1": beside_group(75, {"one": {"weight": 3}, "many": {}}, group="one"),
+    "three-models": Case(
+        COSTLY,
+        CHEAP,
+        100 / 3,
+        replace(OWN_MODELS, models=(*OWN_MODELS.models, THIRD)),
+        more=(Tenant("c", rows=8, in_flight=48, model=THIRD.name),),
+    ),
+    # These two pools do more, so it takes more callers to keep a backlog.
+    "speeds": Case(
+        replace(COSTLY, in_flight=96),
+        replace(CHEAP, in_flight=48),
+        pool=replace(OWN_MODELS, speeds=MIXED_SPEEDS),
+    ),
+    "two-gpus": Case(
+        replace(COSTLY, in_flight=96),
+        replace(CHEAP, in_flight=32),
+        pool=replace(OWN_MODELS, gpus=2),
+    ),
 }
 PLOTS = [
     Plot("Does a light tenant get its half beside a flood?", "share", cases=["flood"]),
@@ -79,9 +124,14 @@ def figures(
         "share": record.percent(case.first, start, end),
         "time_share": record.percent(case.first, start, end, of="seconds"),
         "gpus": record.gpus(case.first, start, end),
-        "busy": record.gpus(None, start, end),
+        "busy": busy_percent(record.batches, record.pool.gpus, start, end),
         "rows": record.rows_per_second(start, end),
     }
+    if case.due is not None:
+        others = len(case.tenants) - 1
+        dues = [case.due, *[(100 - case.due) / others] * others]
+        shares = [record.percent(tenant, start, end) for tenant in case.tenants]
+        values["off"] = max(abs(share - due) for share, due in zip(shares, dues, strict=True))
     if isinstance(entry, Gateway):
         values["accounted_first"] = record.accounted(entry, case.first)
         values["accounted_second"] = record.accounted(entry, case.second)
@@ -89,16 +139,17 @@ def figures(
 
 
 def contend(run: Run, pool: Pool, name: str, subject: str, entry: Gateway | Address) -> None:
-    case, start = CASES[name], tenants.warmup(run)
-    end = start + run.seconds(ENSEMBLE_SECONDS if case.pool is ensemble_pool else SECONDS)
-    record = tenants.play(run, pool, entry, [Visit(case.first, 0, end), Visit(case.second, 0, end)])
+    case = CASES[name]
+    start = tenants.warmup(run, case.has_own_models)
+    end = start + run.seconds(case.seconds)
+    record = tenants.play(run, pool, entry, [Visit(tenant, 0, end) for tenant in case.tenants])
     run.record(name, subject, *record.outcomes, **figures(case, record, entry, start, end))
 
 
 def measure_steady(run: Run, pool: Pool, name: str) -> None:
     case = CASES[name]
     for _ in range(run.repeats):
-        with tenants.front(run, pool, [case.first, case.second]) as gateway:
+        with tenants.front(run, pool, case.tenants, case.groups) as gateway:
             contend(run, pool, name, GATEWAY, gateway)
     if isinstance(guarantee := case.first.settings.get("guarantee"), float):
         target = Target("at least", 0.95 * guarantee, every_repeat=True)
@@ -153,18 +204,19 @@ def measure_return(run: Run, pool: Pool, name: str) -> None:
 
 
 def measure(run: Run) -> None:
-    result, speeds = run.result, ", ".join(f"{speed:g}" for speed in MIXED_SPEEDS)
+    result = run.result
     result.method = f"""
-        Two servers batch up to 64 rows dynamically, and a batch takes 1 + rows ms. In `speeds`
-        there are three, and it takes (2 + 2 * rows) / speed ms at speeds {speeds}. The ensemble
-        `chain` has two steps that take turns on each server's device: a batch of up to 32 rows
-        takes 6 + rows / 4 ms in `first`, and twice that in the other.
+        Where tenants share a model, two servers batch up to 64 rows dynamically, and a batch takes
+        1 + rows ms. The ensemble `chain` has two steps that alternate on each server's device: a
+        batch of up to 32 rows takes 6 + rows / 4 ms in `first`, and twice that in the other. From
+        `own-models` on, tenants bring their own models, on the pools listed below the tables.
 
-        Two tenants keep requests in flight, as listed below the tables. Shares are the first one's,
-        over {run.seconds(SECONDS):g} s ({run.seconds(ENSEMBLE_SECONDS):g} s with the ensemble)
-        after a warm-up of {tenants.warmup(run):g} s, {run.repeats} times. They are judged on work,
-        which is GPU time multiplied by the server's speed. Plain GPU time is beside it, and
-        differs only in `speeds`.
+        Tenants keep requests in flight, as listed there too. Shares are the first one's, over
+        {run.seconds(SECONDS):g} s ({run.seconds(ENSEMBLE_SECONDS):g} s with the ensemble) after a
+        warm-up of {tenants.warmup(run):g} s, and with their own models over
+        {run.seconds(OWN_SECONDS):g} s after {tenants.warmup(run, shared=True):g} s. "Points off" is
+        for the tenant that is farthest from its due. Shares are judged on work, which is GPU time
+        multiplied by the server's speed. Plain GPU time is beside it, and differs only in `speeds`.
 
         Sizes of 16:1 are 32 and 2 rows, because with 16 and 1 Triton's Python backend would
         take much of the time on two cores. "GPUs busy" shows that the sleep dominates. The peers
@@ -175,8 +227,9 @@ def measure(run: Run) -> None:
     result.columns = {
         "share": "Share of work, %",
         "time_share": "Of GPU time, %",
+        "off": "Points off",
         "gpus": "Its GPUs",
-        "busy": "GPUs busy",
+        "busy": "GPUs busy, %",
         "rows": "Rows/s",
         "accounted_first": "Accounted, first",
         "accounted_second": "Accounted, second",
@@ -184,17 +237,24 @@ def measure(run: Run) -> None:
     }
     result.plots = PLOTS
 
-    pool_of = functools.cache(lambda make: make(run))
+    pools: dict[Callable[[Run], Pool] | Layout, Pool] = {}
     special = {"flood": measure_flood, "returning": measure_return}
     for name in run.cases:
         case = CASES[name]
-        run.note(f"{name}: {case.first}, and {case.second}.")
-        special.get(name, measure_steady)(run, pool_of(case.pool), name)
+        where = f" There are {case.pool}." if case.has_own_models else ""
+        run.note(f"{name}: {tenants.describe(case.tenants, case.groups)}.{where}")
+        if case.pool not in pools:
+            start = case.pool.start if isinstance(case.pool, Layout) else case.pool
+            pools[case.pool] = start(run)
+        special.get(name, measure_steady)(run, pools[case.pool], name)
         if case.due is not None:
-            off = [abs(share - case.due) for share in result.values(name, GATEWAY, "share")]
-            target = Target("at most", TOLERANCE, every_repeat=True)
-            result.figures.append(Figure(name, f"Points off its due of {case.due:g}%", off, target))
+            off = result.values(name, GATEWAY, "off")
+            most = OWN_TOLERANCE if case.has_own_models else TOLERANCE
+            target = Target("at most", most, every_repeat=True)
+            result.figures.append(Figure(name, f"Points off a due of {case.due:.0f}%", off, target))
+        if case.least_busy is not None:
+            result.check(name, "busy", GATEWAY, Target("at least", case.least_busy, True))
         result.check(name, "failed", GATEWAY, NO_FAILURES)
 
 
-BENCHMARK = Benchmark("shares", "two tenants' shares of GPU time", measure, list(CASES), 2)
+BENCHMARK = Benchmark("shares", "tenants' shares of GPU time", measure, list(CASES), 1)
