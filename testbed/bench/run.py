@@ -55,6 +55,10 @@ class Run:
     def record(self, case: str, subject: str, *outcomes: Outcome, **values: float) -> None:
         raw = [{**outcome.summary(), "served_by_servers": outcome.served} for outcome in outcomes]
         values["failed"] = sum(outcome.failed for outcome in outcomes)
+        self.record_values(case, subject, raw, **values)
+
+    def record_values(self, case: str, subject: str, raw: object, **values: float) -> None:
+        """For a sample that loadgen did not measure."""
         self.result.record(case, subject, raw, **values)
         shown = ", ".join(f"{key} {value:.5g}" for key, value in values.items())
         print(f"  {case}, {subject}: {shown}", file=sys.stderr)

@@ -14,16 +14,20 @@ from bench.scenarios import (
     fit,
     generator_scale,
     generators,
+    job_burst,
     knee,
     light_latency,
     memory,
     migration,
     mixed_pool,
     overload,
+    pipelined,
+    preemption,
     replicas,
     rescue,
     saturation,
     scale,
+    shapes,
     shares,
     sharing,
     sites,
@@ -31,11 +35,12 @@ from bench.scenarios import (
 
 _HOP = (cost, added_latency, far_client, connections)
 _MODULES = (mixed_pool, saturation, cold_start, overload, rescue, memory, aftermath, bystander)
+_SCHEDULING = (shapes, job_burst, preemption, pipelined)
 _TENANTS = (shares, light_latency, caps, replicas)
 _LOADGEN = (generators, generator_scale)
 _TESTBED = (chaos, decision_cost)
 _QUESTIONS = (sites, knee, fit, sharing, migration, scale)
 BENCHMARKS = {
     module.BENCHMARK.name: module.BENCHMARK
-    for module in (*_HOP, *_MODULES, *_TENANTS, *_LOADGEN, *_TESTBED, *_QUESTIONS)
+    for module in (*_HOP, *_MODULES, *_SCHEDULING, *_TENANTS, *_LOADGEN, *_TESTBED, *_QUESTIONS)
 }
