@@ -1,4 +1,4 @@
-use crate::Time;
+use crate::{Time, tuning::MEMORY};
 
 /// A mean that forgets with time, so that one fresh sample outweighs many stale ones.
 #[derive(Clone, Copy, Debug, Default)]
@@ -9,18 +9,23 @@ pub struct Average {
 }
 
 impl Average {
-    /// After five seconds, under 0.1% of the old weight is left.
-    const MEMORY: f64 = 0.7;
-
     pub fn add(&mut self, now: Time, value: f64, weight: f64) {
-        self.weight =
-            self.weight * (-now.since(self.updated).max(0.0) / Self::MEMORY).exp() + weight;
+        self.weight = self.weight * (-now.since(self.updated).max(0.0) / MEMORY).exp() + weight;
         self.mean += (value - self.mean) * weight / self.weight;
         self.updated = now;
     }
 
+    pub fn divide(&mut self, by: f64) {
+        self.mean /= by;
+    }
+
     pub fn get(&self) -> Option<f64> {
         (self.weight > 0.0).then_some(self.mean)
+    }
+
+    /// `None` unless it has had a sample after `time`.
+    pub fn since(&self, time: Time) -> Option<f64> {
+        self.get().filter(|_| self.updated > time)
     }
 
     pub fn or(&self, default: f64) -> f64 {

@@ -2,23 +2,22 @@
 //!
 //! There is no I/O, clock or async runtime here, so a simulation runs the very code that serves.
 //! Start at [`Scheduler`]. Not a stable API.
+//!
+//! `estimate` learns what work costs, `fleet` knows who has room, `fairness` whose turn it is,
+//! `placement` where that request goes, and `jobs` which new job may start. `scheduler` joins them.
 
 mod average;
-mod lane;
-mod meter;
-mod model;
+mod estimate;
+mod fairness;
+mod fleet;
+mod jobs;
 mod placement;
-mod plan;
 mod queue;
 pub mod replicas;
 mod scheduler;
-mod shortlist;
-mod speed;
-mod tenant;
 mod time;
-mod traffic;
+mod tuning;
 mod types;
-mod window;
 
 pub use scheduler::Scheduler;
 pub use time::Time;

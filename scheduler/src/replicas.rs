@@ -1,20 +1,12 @@
 //! How several schedulers divide caps, shares and windows. Each works its own slice out from the
 //! same bulletins, so they need no leader.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Pools, Slice, TenantSpec};
-
-/// One that is not backlogged is taken to want this many times what it uses, so that it can grow.
-const HEADROOM: f64 = 1.2;
-/// What an idle replica may start with. It takes nothing from the others until it is used.
-const LEAST_PART: f64 = 0.02;
-/// Pools that are used less than this have room for everybody.
-const CONTENDED: f64 = 0.8;
-/// A share is a ceiling, so it is set a little high to leave no GPU idle.
-const SHARE_MARGIN: f64 = 1.02;
-/// An opportunistic tenant's weight, beside its own.
-const OPPORTUNISM: f64 = 1e-6;
+use crate::{
+    Pools, Slice, TenantSpec,
+    tuning::{CONTENDED, GROWTH, LEAST_PART, OPPORTUNISM, SHARE_MARGIN},
+};
 
 /// One tenant at one replica.
 #[derive(Clone, Copy, Debug, Default)]
@@ -23,6 +15,7 @@ pub struct Presence {
     pub is_backlogged: bool,
 }
 
+#[derive(Clone)]
 pub struct TenantDemand {
     pub spec: TenantSpec,
     pub pools: Pools,
@@ -32,11 +25,36 @@ pub struct TenantDemand {
 
 impl Presence {
     fn wants(&self) -> f64 {
-        if self.is_backlogged { f64::INFINITY } else { HEADROOM * self.gpus }
+        if self.is_backlogged { f64::INFINITY } else { GROWTH * self.gpus }
     }
 }
 
 impl TenantDemand {
+    fn of_group(spec: TenantSpec, members: &[TenantDemand]) -> TenantDemand {
+        let mut replicas =
+            vec![Presence::default(); members.first().map_or(1, |it| it.replicas.len())];
+        for member in members {
+            for (sum, own) in replicas.iter_mut().zip(&member.replicas) {
+                *sum = Presence {
+                    gpus: sum.gpus + own.gpus,
+                    is_backlogged: sum.is_backlogged || own.is_backlogged,
+                };
+            }
+        }
+        let sum =
+            |value: fn(Bid) -> f64| members.iter().map(|member| value(member.bid())).sum::<f64>();
+        let spec = TenantSpec {
+            guarantee: spec.guarantee.max(sum(|bid| bid.least)),
+            cap: Some(sum(|bid| bid.most).min(spec.cap.unwrap_or(f64::INFINITY))),
+            ..spec
+        };
+        TenantDemand {
+            spec,
+            pools: Pools(members.iter().fold(0, |bits, it| bits | it.pools.0)),
+            replicas,
+        }
+    }
+
     fn gpus(&self) -> f64 {
         self.replicas.iter().map(|presence| presence.gpus).sum()
     }
@@ -97,8 +115,37 @@ fn fill(bids: &[Bid], total: f64) -> f64 {
     high
 }
 
-/// `pools` gives the GPUs of a set of pools, and how many of them all replicas use.
-pub fn slices(tenants: &[TenantDemand], pools: impl Fn(Pools) -> (f64, f64)) -> Vec<Slice> {
+/// The slices of tenants, and of groups, each of which has its tenants' indices. `pools` gives the
+/// GPUs of a set of pools, and how many of them all replicas use.
+pub fn slices(
+    tenants: &[TenantDemand],
+    groups: &[(TenantSpec, Vec<usize>)],
+    pools: impl Fn(Pools) -> (f64, f64),
+) -> (Vec<Slice>, Vec<Slice>) {
+    let pick =
+        |indices: &[usize]| indices.iter().map(|&index| tenants[index].clone()).collect::<Vec<_>>();
+    let grouped: BTreeSet<_> = groups.iter().flat_map(|(_, members)| members).collect();
+    let alone: Vec<_> = (0..tenants.len()).filter(|index| !grouped.contains(index)).collect();
+    let wholes = groups.iter().map(|(spec, members)| TenantDemand::of_group(*spec, &pick(members)));
+    let top: Vec<_> = wholes.chain(pick(&alone)).collect();
+    let mut of_groups = divide(&top, pools);
+
+    let mut of_tenants = vec![Slice::default(); tenants.len()];
+    let mut assign = |indices: &[usize], slices: Vec<(Slice, _)>| {
+        indices.iter().zip(slices).for_each(|(&index, (slice, _))| of_tenants[index] = slice);
+    };
+    assign(&alone, of_groups.split_off(groups.len()));
+    for (((_, members), whole), (_, limit)) in groups.iter().zip(&top).zip(&of_groups) {
+        assign(members, divide(&pick(members), |_| (limit.unwrap_or(0.0), whole.gpus())));
+    }
+    (of_tenants, of_groups.into_iter().map(|(slice, _)| slice).collect())
+}
+
+/// Among siblings. With each slice come the GPUs that are due at all replicas, if that is a limit.
+fn divide(
+    tenants: &[TenantDemand],
+    pools: impl Fn(Pools) -> (f64, f64),
+) -> Vec<(Slice, Option<f64>)> {
     let mut levels = BTreeMap::new();
     let slice = |tenant: &TenantDemand| {
         let contest = levels.entry(tenant.pools.0).or_insert_with(|| {
@@ -119,9 +166,9 @@ pub fn slices(tenants: &[TenantDemand], pools: impl Fn(Pools) -> (f64, f64)) -> 
         let due = Bid { most: f64::INFINITY, ..tenant.bid() }.at(*level).max(tenant.spec.guarantee);
         let has_rival = waiting.iter().any(|other| !std::ptr::eq(*other, tenant));
         let limit = Some(due.min(cap)).filter(|limit| (1e-9..1e9).contains(limit));
-        let part = tenant.own_part(limit.unwrap_or(HEADROOM * tenant.gpus().max(1.0)));
+        let part = tenant.own_part(limit.unwrap_or(GROWTH * tenant.gpus().max(1.0)));
         let share = has_rival.then(|| (SHARE_MARGIN * due * part).max(1e-3));
-        Slice { part, share, due: (limit.unwrap_or(1.0) * part).max(1e-6) }
+        (Slice { part, share, due: (limit.unwrap_or(1.0) * part).max(1e-6) }, limit)
     };
     tenants.iter().map(slice).collect()
 }
@@ -136,7 +183,7 @@ pub fn window_part(replicas: &[(f64, f64)]) -> f64 {
     let settled = sum(|replica| if replica.1 > 0.0 { 0.0 } else { replica.0 }) / running.max(1.0);
     let part = match (own_weight > 0.0, weight > 0.0) {
         (true, _) => (1.0 - settled).max(1.0 / replicas.len() as f64) * own_weight / weight,
-        (false, true) => HEADROOM * (own_running + 1.0) / (running + 1.0),
+        (false, true) => GROWTH * (own_running + 1.0) / (running + 1.0),
         (false, false) => 1.0,
     };
     part.clamp(LEAST_PART, 1.0)
@@ -168,7 +215,7 @@ mod tests {
     #[test]
     fn a_cap_goes_where_the_work_is() {
         let part = |gpus: &[f64]| {
-            rounded(slices(&[tenant(1.0, Some(3.0), gpus)], |_| (10.0, 3.0))[0].part)
+            rounded(slices(&[tenant(1.0, Some(3.0), gpus)], &[], |_| (10.0, 3.0)).0[0].part)
         };
         assert_eq!(
             [part(&[WAITS, 0.0, 0.0]), part(&[0.0, WAITS, 0.0]), part(&[WAITS; 3])],
@@ -183,7 +230,9 @@ mod tests {
     #[test]
     fn a_share_is_enforced_only_for_a_rival_elsewhere_in_a_full_pool() {
         let share = |rival: TenantDemand, gpus| {
-            slices(&[tenant(1.0, None, &[-2.0, 0.0]), rival], |_| (gpus, 4.0))[0].share.map(rounded)
+            slices(&[tenant(1.0, None, &[-2.0, 0.0]), rival], &[], |_| (gpus, 4.0)).0[0]
+                .share
+                .map(rounded)
         };
         assert_eq!(share(tenant(3.0, None, &[0.0, -2.0]), 4.0), Some(1.02));
         assert_eq!(share(tenant(3.0, None, &[0.0, -2.0]), 8.0), None);
@@ -193,6 +242,15 @@ mod tests {
             share(TenantDemand { pools: Pools(2), ..tenant(3.0, None, &[0.0, -2.0]) }, 4.0),
             None
         );
+    }
+
+    #[test]
+    fn a_group_is_one_rival_however_many_tenants_it_has_and_wherever_they_call() {
+        let tenants = [[WAITS, 0.0], [0.0, WAITS], [0.0, WAITS], [WAITS, 0.0]]
+            .map(|it| tenant(1.0, None, &it));
+        let (tenants, groups) =
+            slices(&tenants, &[(TenantSpec::default(), vec![1, 2, 3])], |_| (4.0, 4.0));
+        assert_eq!([tenants[0], groups[0], tenants[3]].map(|it| rounded(it.due)), [2.0, 1.0, 1.0]);
     }
 
     #[test]

@@ -9,6 +9,11 @@ slotmap::new_key_type! {
     /// One version of one model.
     pub struct ModelId;
     pub struct TenantId;
+    /// A client connection.
+    pub struct JobId;
+    /// A group, or any other node of the fair tree.
+    pub struct NodeId;
+    pub(crate) struct QueueId;
     pub struct RequestId;
     /// One attempt of one request. It holds capacity on a server until it is finished.
     pub struct PermitId;
@@ -37,15 +42,16 @@ impl Default for Settings {
 }
 
 /// The last two behave like a general proxy: they send at once, unless a window is fixed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Policy {
+    #[default]
     EarliestFinish,
     RoundRobin,
     LeastRequest,
 }
 
 /// A set of pools, by index.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Pools(pub u64);
 
 impl Pools {
@@ -66,7 +72,15 @@ impl std::ops::BitAnd for Pools {
     }
 }
 
-/// Amounts are in GPUs: seconds of execution per second.
+impl std::ops::Not for Pools {
+    type Output = Pools;
+
+    fn not(self) -> Pools {
+        Pools(!self.0)
+    }
+}
+
+/// Also a group's. Amounts are in GPUs: seconds of execution per second.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TenantSpec {
     pub weight: f64,
@@ -82,7 +96,15 @@ impl Default for TenantSpec {
     }
 }
 
-/// What one of several schedulers may give a tenant.
+/// How a tenant is placed, apart from its amounts.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Membership {
+    pub group: Option<NodeId>,
+    /// The wait above which its new jobs are held.
+    pub hold_jobs_above: Option<Duration>,
+}
+
+/// What one of several schedulers may give a tenant or a group.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Slice {
     /// Of its cap, guarantee and weight.
@@ -122,12 +144,13 @@ pub struct TenantStatus {
     pub pools: Pools,
     pub running: u32,
     pub waiting: usize,
+    pub held_jobs: usize,
     /// Seconds that the requests at the front of its lines have waited, at most.
     pub queue_delay: f64,
     pub waiting_for: Option<Wait>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Affinity {
     pub allowed: Pools,
     pub preferred: Pools,
@@ -145,7 +168,7 @@ pub struct ServerSpec {
     pub pool: u8,
     /// 1 for a server without any.
     pub gpus: u32,
-    /// Rows in flight per model, in place of the learned window.
+    /// Rows in flight per model, in place of the budget.
     pub fixed_window: Option<u32>,
 }
 
@@ -172,6 +195,23 @@ pub struct LaneSpec {
     /// For an ensemble, the most rows that its parts can be running at once.
     pub most_rows: Option<u32>,
     pub sequences: Option<SequenceSpec>,
+    /// It runs beside the server's GPUs, so its time is no GPU time.
+    pub on_cpu: bool,
+}
+
+impl LaneSpec {
+    pub const fn new(max_batch: u32, execution: Execution) -> LaneSpec {
+        let (queue_limit, most_rows, sequences) = (None, None, None);
+        LaneSpec {
+            max_batch,
+            instances: 1,
+            execution,
+            queue_limit,
+            most_rows,
+            sequences,
+            on_cpu: false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -203,6 +243,8 @@ pub struct Request {
     pub tenant: TenantId,
     /// Shares its tenant's time equally with other callers. `priority` orders its own requests.
     pub caller: u64,
+    /// Under overload, older jobs go first. The default is newer than any.
+    pub job: JobId,
     /// Lower goes first.
     pub priority: u64,
     pub start_by: Option<Time>,
@@ -221,6 +263,7 @@ impl Request {
             size: rows.into(),
             tenant: TenantId::default(),
             caller: 0,
+            job: JobId::default(),
             priority: u64::MAX,
             start_by: None,
             finish_by: None,
@@ -238,6 +281,8 @@ pub struct Step {
     pub key: Box<[u8]>,
     pub start: bool,
     pub end: bool,
+    /// Steps of one stream may follow each other without waiting for replies.
+    pub stream: Option<u64>,
 }
 
 /// How an attempt ended.
@@ -248,6 +293,8 @@ pub enum Outcome {
     Invalid,
     /// The server reported a failure, which may be its own.
     Failed,
+    /// The same, in words which say that its GPU can run nothing more.
+    Fatal,
     /// It did not run, because the server's queue is full.
     Full,
     /// It did not run, because the server is stopping or no longer has the model.
@@ -291,6 +338,8 @@ pub enum Event {
         why: Refusal,
         waited_for: Option<Wait>,
     },
+    /// A job that was held may start.
+    Admit(JobId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -299,12 +348,39 @@ pub struct Dispatch {
     pub permit: PermitId,
     pub server: ServerId,
     pub waited_for: Option<Wait>,
-    /// Sent to a pool that it does not prefer.
-    pub migrated: bool,
+    pub way: Way,
     /// Sent because an earlier attempt seems stuck.
     pub rescue: bool,
+}
+
+/// Why a request goes to its server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// By the policy.
+    Best,
+    /// The server goes on with the model that it is running.
+    Run,
+    /// It fills a batch that the request in turn would not fit.
+    Fill,
+    /// To a pool that it does not prefer.
+    Migration,
+    /// The lane has had no work for a while, and may have sped up.
+    Recheck,
+    /// The lane has been failing, and may have recovered.
+    Probation,
     /// A crash now convicts the request, so first make sure that the server is alive.
-    pub on_trial: bool,
+    Trial,
+    /// The server holds its sequence.
+    Step,
+}
+
+/// Whether a server that answers its probes can run anything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Soundness {
+    Sound,
+    /// It keeps saying that its GPU is broken, and no peer has shown that to be so.
+    Doubted,
+    Sick,
 }
 
 /// Why a request was not sent on arrival.
@@ -321,6 +397,9 @@ pub enum Wait {
     Retry,
     Quarantine,
     Cap,
+    GroupCap,
+    /// A new job is held until there is room.
+    NewJob,
     /// Other tenants had had less of theirs.
     Share,
     /// Its tenant is opportunistic.

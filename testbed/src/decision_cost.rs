@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::BinaryHeap,
+    collections::{BinaryHeap, HashMap},
     time::{Duration, Instant},
 };
 
@@ -25,18 +25,21 @@ struct Size {
 }
 
 pub fn run(repeats: u16, json: bool) {
-    let large = Size { servers: 200, models: 50, tenants: 1, waiting: 0 };
-    let shared = Size { tenants: 1000, waiting: 100_000, ..large };
-    let mut sizes = [0, 1000, 100_000, 1_000_000].map(|waiting| Size { waiting, ..large }).to_vec();
-    sizes.extend([
-        Size { servers: 20, models: 5, ..shared },
-        Size { tenants: 10, ..shared },
-        shared,
-    ]);
+    let usual = Size { servers: 200, models: 50, tenants: 1, waiting: 0 };
+    let curve = [3, 30, 200, 1000].into_iter().flat_map(|servers| {
+        [0, 100, 1000, 100_000].map(|waiting| Size { servers, waiting, ..usual })
+    });
+    let shared = [(1, 1), (5, 10), (50, 1000)].map(|(models, tenants)| Size {
+        servers: 1000,
+        models,
+        tenants,
+        waiting: 100_000,
+    });
+    let sizes: Vec<_> = curve.chain(shared).collect();
     if !json {
         println!("Simulated. A decision is one arrival, one finish and the dispatch that follows.");
     }
-    // Sizes take turns, so that a drift in the machine's speed falls on all of them.
+    // Sizes alternate, so that a drift in the machine's speed falls on all of them.
     for &size in (0..repeats).flat_map(|_| &sizes) {
         let Size { servers, models, tenants, waiting } = size;
         let plural = if tenants == 1 { "" } else { "s" };
@@ -49,32 +52,25 @@ pub fn run(repeats: u16, json: bool) {
     }
 }
 
-/// With nothing `waiting`, every lane is open.
+/// With nothing `waiting`, half of the servers are idle.
 fn measure(size: Size) -> Duration {
     let (mut scheduler, mut random, mut now) =
         (Scheduler::default(), SmallRng::seed_from_u64(1), Time(0));
     let models: Vec<_> = (0..size.models).map(|_| scheduler.add_model()).collect();
-    let spec = LaneSpec {
-        max_batch: 64,
-        instances: 1,
-        execution: Execution::Serial,
-        queue_limit: None,
-        most_rows: None,
-        sequences: None,
-    };
+    let spec = LaneSpec::new(64, Execution::Serial);
     for _ in 0..size.servers {
         let server = scheduler.add_server(ServerSpec { pool: 0, gpus: 1, fixed_window: None });
         models.iter().for_each(|&model| scheduler.set_lane(now, server, model, Some(spec)));
         scheduler.handle_health(now, server, Health::Up);
     }
-    // Serial lanes hold two requests each.
+    // A server holds one request that runs, and one that is next.
     let outstanding =
-        if size.waiting == 0 { 1000 } else { 2 * size.servers * size.models + size.waiting };
+        if size.waiting == 0 { size.servers / 2 } else { 2 * size.servers + size.waiting };
     let tenants: Vec<_> =
         (0..size.tenants).map(|_| scheduler.add_tenant(now, TenantSpec::default())).collect();
     let (mut running, mut spent) = (BinaryHeap::new(), Duration::ZERO);
     let mut arriving: Vec<_> = models.iter().copied().cycle().take(outstanding).collect();
-    let mut model_of = std::collections::HashMap::new();
+    let mut free_at = HashMap::new();
     for round in 0..2 * DECISIONS {
         let requests: Vec<_> = arriving
             .drain(..)
@@ -84,19 +80,14 @@ fn measure(size: Size) -> Duration {
                 Request { tenant, caller, ..Request::new(model, random.random_range(1..32)) }
             })
             .collect();
-        let mut ids = Vec::with_capacity(requests.len());
         let finished = running.pop();
-        now = finished.map_or(now, |Reverse((at, _, _))| at);
+        now = finished.map_or(now, |Reverse((at, _))| at);
 
         let started = Instant::now();
-        if let Some(Reverse((_, permit, _))) = finished {
+        if let Some(Reverse((_, permit))) = finished {
             scheduler.handle_finish(now, permit, Outcome::Served);
         }
-        ids.extend(
-            requests
-                .into_iter()
-                .map(|request| (request.model, scheduler.handle_request(now, request))),
-        );
+        requests.into_iter().for_each(|request| _ = scheduler.handle_request(now, request));
         if scheduler.poll_timeout().is_some_and(|at| at <= now) {
             scheduler.handle_timeout(now);
         }
@@ -104,14 +95,11 @@ fn measure(size: Size) -> Duration {
             spent += started.elapsed();
         }
 
-        model_of.extend(ids.into_iter().map(|(model, id)| (id, model)));
-        arriving.extend(finished.and_then(|Reverse((_, _, request))| model_of.remove(&request)));
+        arriving.extend(finished.map(|_| models[random.random_range(0..models.len())]));
         while let Some(Event::Dispatch(dispatch)) = scheduler.poll_event() {
-            running.push(Reverse((
-                now.plus(random.random_range(0.05..0.15)),
-                dispatch.permit,
-                dispatch.request,
-            )));
+            let free_at = free_at.entry(dispatch.server).or_insert(now);
+            *free_at = now.max(*free_at).plus(random.random_range(0.01..0.03));
+            running.push(Reverse((*free_at, dispatch.permit)));
         }
     }
     spent / DECISIONS

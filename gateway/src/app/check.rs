@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::anyhow;
+use tidegate_scheduler::TenantSpec;
 
 use crate::{
     base::config::{Config, Discovery, Source, Watched},
@@ -33,10 +34,15 @@ pub fn check(source: &Source) -> anyhow::Result<()> {
         println!("pool {}: {source}", pool.name);
     }
     config.replicas.iter().for_each(|replicas| println!("replicas: {replicas:?}"));
-    for rules in config.tenants.iter().filter(|_| config.grants.is_some()) {
-        let (name, spec) = (&rules.name, rules.spec);
+    let amounts = |spec: TenantSpec| {
         let cap = spec.cap.map_or("none".into(), |cap| cap.to_string());
-        println!("tenant {name}: weight {}, guarantee {}, cap {cap}", spec.weight, spec.guarantee);
+        format!("weight {}, guarantee {}, cap {cap}", spec.weight, spec.guarantee)
+    };
+    config.groups.iter().for_each(|(name, &spec)| println!("group {name}: {}", amounts(spec)));
+    for rules in config.tenants.iter().filter(|_| config.grants.is_some()) {
+        let group =
+            rules.group.as_ref().map(|group| format!(", group {group}")).unwrap_or_default();
+        println!("tenant {}: {}{group}", rules.name, amounts(rules.spec));
     }
     println!("The configuration is valid.");
     Ok(())

@@ -125,6 +125,7 @@ impl Parts {
             identities: identities.clone(),
             roster: roster.clone(),
             seats: seats.clone(),
+            dispatcher: dispatcher.clone(),
             metrics: metrics.clone(),
         });
         let inference = Arc::new(Inference {

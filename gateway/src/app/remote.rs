@@ -21,7 +21,7 @@ use crate::{
         secrets::{ADMIN_TOKEN_VARIABLE, READ_TOKEN_VARIABLE, token_from_environment},
         web,
     },
-    calls::overview::{BackendRow, TenantRow},
+    calls::overview::BackendRow,
     services::tenants::Override,
 };
 
@@ -40,7 +40,14 @@ pub enum Command {
     /// List tenants, or change their limits
     Tenant {
         #[command(subcommand)]
-        action: TenantAction,
+        action: LimitsAction<TenantLimits>,
+        #[command(flatten)]
+        gateway: AdminPort,
+    },
+    /// List groups of tenants, or change their limits
+    Group {
+        #[command(subcommand)]
+        action: LimitsAction<Amounts>,
         #[command(flatten)]
         gateway: AdminPort,
     },
@@ -56,8 +63,8 @@ pub enum Command {
 }
 
 #[derive(Subcommand)]
-pub enum TenantAction {
-    /// Show each tenant's limits and use
+pub enum LimitsAction<L: Args> {
+    /// Show the limits and use of each
     List {
         #[arg(long)]
         json: bool,
@@ -66,15 +73,24 @@ pub enum TenantAction {
     Set {
         name: String,
         #[command(flatten)]
-        limits: TenantLimits,
+        limits: L,
     },
     /// Go back to the configuration file's limits
     Reset { name: String },
 }
 
 #[derive(Args)]
-#[group(required = true)]
+#[group(required = true, args = ["cap", "guarantee", "weight", "opportunistic"])]
 pub struct TenantLimits {
+    #[command(flatten)]
+    amounts: Amounts,
+    /// Whether it runs only on capacity that nobody else wants
+    #[arg(long)]
+    opportunistic: Option<bool>,
+}
+
+#[derive(Args)]
+pub struct Amounts {
     /// GPUs that it never exceeds
     #[arg(long, value_name = "N|none", allow_negative_numbers = true, value_parser = parse_cap)]
     cap: Option<Cap>,
@@ -84,9 +100,18 @@ pub struct TenantLimits {
     /// Its part of contended capacity
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = |text: &str| parse(Amount::Weight, text))]
     weight: Option<f64>,
-    /// Whether it runs only on capacity that nobody else wants
-    #[arg(long)]
-    opportunistic: Option<bool>,
+}
+
+impl From<Amounts> for Override {
+    fn from(Amounts { cap, guarantee, weight }: Amounts) -> Override {
+        Override { cap: cap.map(|cap| cap.0), guarantee, weight, opportunistic: None }
+    }
+}
+
+impl From<TenantLimits> for Override {
+    fn from(TenantLimits { amounts, opportunistic }: TenantLimits) -> Override {
+        Override { opportunistic, ..amounts.into() }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -166,10 +191,24 @@ impl AdminPort {
         })
     }
 
-    fn change_tenant(&self, method: Method, name: &str, body: Vec<u8>) -> anyhow::Result<String> {
-        let tenant: Option<TenantRow> =
-            decode(&self.call(method, &format!("/v1/tenants/{}", escape(name)), body)?)?;
-        Ok(tables::tenants(tenant.as_slice()))
+    fn act<Row: DeserializeOwned>(
+        &self,
+        path: &str,
+        action: LimitsAction<impl Args + Into<Override>>,
+        table: fn(&[Row]) -> String,
+    ) -> anyhow::Result<String> {
+        let (method, name, body) = match action {
+            LimitsAction::List { json } => {
+                return self.show(path, json, |rows: Vec<_>| table(&rows));
+            }
+            LimitsAction::Set { name, limits } => {
+                (Method::PATCH, name, serde_json::to_vec(&limits.into())?)
+            }
+            LimitsAction::Reset { name } => (Method::DELETE, name, Vec::new()),
+        };
+        let row: Option<Row> =
+            decode(&self.call(method, &format!("{path}/{}", escape(&name)), body)?)?;
+        Ok(table(row.as_slice()))
     }
 }
 
@@ -189,17 +228,10 @@ pub fn run(command: Command) -> anyhow::Result<()> {
         Command::Usage(gateway) => {
             String::from_utf8_lossy(&gateway.call(Method::GET, "/v1/usage.csv", Vec::new())?).into()
         }
-        Command::Tenant { action: TenantAction::List { json }, gateway } => {
-            gateway.show("/v1/tenants", json, |tenants: Vec<_>| tables::tenants(&tenants))?
+        Command::Tenant { action, gateway } => {
+            gateway.act("/v1/tenants", action, tables::tenants)?
         }
-        Command::Tenant { action: TenantAction::Set { name, limits }, gateway } => {
-            let TenantLimits { cap, guarantee, weight, opportunistic } = limits;
-            let changed = Override { cap: cap.map(|cap| cap.0), guarantee, weight, opportunistic };
-            gateway.change_tenant(Method::PATCH, &name, serde_json::to_vec(&changed)?)?
-        }
-        Command::Tenant { action: TenantAction::Reset { name }, gateway } => {
-            gateway.change_tenant(Method::DELETE, &name, Vec::new())?
-        }
+        Command::Group { action, gateway } => gateway.act("/v1/groups", action, tables::groups)?,
         Command::Backend { action, gateway } => {
             let path = match action {
                 BackendAction::Drain { name } => format!("/v1/backends/{}/drain", escape(&name)),

@@ -2,7 +2,7 @@
 
 use tidegate_protos::text::table;
 
-use crate::calls::overview::{BackendRow, GatewayStatus, TenantRow};
+use crate::calls::overview::{BackendRow, GatewayStatus, GroupRow, TenantRow};
 
 pub fn status(status: &GatewayStatus) -> String {
     let models = status.models.iter().map(|model| {
@@ -15,8 +15,10 @@ pub fn status(status: &GatewayStatus) -> String {
     });
     let models = table(["MODEL", "VERSION", "SERVERS", "WAITING"], models);
     let warnings = status.warnings.iter().map(|warning| format!("\nwarning: {warning}\n"));
-    [backends(&status.backends), models, tenants(&status.tenants)].join("\n")
-        + &warnings.collect::<String>()
+    let groups = (!status.groups.is_empty()).then(|| groups(&status.groups));
+    let tables =
+        [Some(backends(&status.backends)), Some(models), groups, Some(tenants(&status.tenants))];
+    tables.into_iter().flatten().collect::<Vec<_>>().join("\n") + &warnings.collect::<String>()
 }
 
 pub fn backends(backends: &[BackendRow]) -> String {
@@ -32,21 +34,51 @@ pub fn backends(backends: &[BackendRow]) -> String {
     table(["BACKEND", "POOL", "STATE", "GPUS", "IN FLIGHT"], rows)
 }
 
+fn mark(overridden: &[String], key: &str) -> &'static str {
+    if overridden.iter().any(|known| known == key) { "*" } else { "" }
+}
+
+pub fn groups(groups: &[GroupRow]) -> String {
+    let rows = groups.iter().map(|group| {
+        let mark = |key| mark(&group.overridden, key);
+        [
+            group.name.clone(),
+            format!("{}{}", group.weight, mark("weight")),
+            format!("{}{}", group.guarantee, mark("guarantee")),
+            group.cap.map_or("none".into(), |cap| cap.to_string()) + mark("cap"),
+            format!("{:.2}", group.gpus),
+            group.running.to_string(),
+            group.waiting.to_string(),
+            group.tenants.to_string(),
+        ]
+    });
+    let text = table(
+        ["GROUP", "WEIGHT", "GUARANTEE", "CAP", "USING", "RUNNING", "WAITING", "TENANTS"],
+        rows,
+    );
+    match groups.iter().any(|group| !group.overridden.is_empty()) {
+        true => text + "* set by an operator, until `tidegate group reset`\n",
+        false => text,
+    }
+}
+
 pub fn tenants(tenants: &[TenantRow]) -> String {
     let rows = tenants.iter().map(|tenant| {
-        let mark =
-            |key: &str| if tenant.overridden.iter().any(|known| known == key) { "*" } else { "" };
+        let mark = |key| mark(&tenant.overridden, key);
+        let notes = [
+            tenant.template.then(|| " (template)".into()),
+            tenant.group.as_ref().map(|group| format!(" in {group}")),
+        ];
         let opportunistic = if tenant.opportunistic {
             format!(", opportunistic{}", mark("opportunistic"))
         } else {
             String::new()
         };
         [
-            if tenant.template {
-                format!("{} (template)", tenant.name)
-            } else {
-                tenant.name.clone()
-            },
+            notes
+                .into_iter()
+                .flatten()
+                .fold(tenant.name.clone(), |text, note: String| text + &note),
             format!("{}{}{opportunistic}", tenant.weight, mark("weight")),
             format!("{}{}", tenant.guarantee, mark("guarantee")),
             tenant.cap.map_or("none".into(), |cap| cap.to_string()) + mark("cap"),
@@ -68,6 +100,8 @@ fn why(tenant: &TenantRow) -> String {
     let reason = match (tenant.waiting_for.as_deref(), tenant.cap) {
         (None, _) => return String::new(),
         (Some("cap"), Some(cap)) => format!("at its cap of {cap} GPUs"),
+        (Some("group_cap"), _) => "its group is at its cap".into(),
+        (Some("new_jobs"), _) => format!("{} new jobs wait for room", tenant.held_jobs),
         (Some("full_windows"), _) => "the servers are full".into(),
         (Some("share"), _) => "it has had its share".into(),
         (Some(other), _) => format!("waiting for: {}", other.replace('_', " ")),

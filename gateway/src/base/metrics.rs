@@ -11,7 +11,7 @@ use prometheus::{
     CounterVec, GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts,
     Registry, TextEncoder, core::Collector,
 };
-use tidegate_scheduler::{Dispatch, Outcome};
+use tidegate_scheduler::{Dispatch, Outcome, Way};
 
 use crate::base::names::{Fate, Transport};
 
@@ -181,7 +181,7 @@ impl Metrics {
         if dispatch.rescue {
             self.rescues.inc();
         }
-        if dispatch.migrated {
+        if dispatch.way == Way::Migration {
             self.migrations.inc();
         }
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use tidegate_protos::Status;
-use tidegate_scheduler::Wait;
+use tidegate_scheduler::{Wait, Way};
 
 pub type ModelKey = (String, Version);
 
@@ -95,8 +95,23 @@ pub fn wait_name(wait: Wait) -> &'static str {
         Wait::Retry => "retry",
         Wait::Quarantine => "quarantine",
         Wait::Cap => "cap",
+        Wait::GroupCap => "group_cap",
+        Wait::NewJob => "new_jobs",
         Wait::Share => "share",
         Wait::SpareCapacity => "spare_capacity",
+    }
+}
+
+pub fn way_name(way: Way) -> &'static str {
+    match way {
+        Way::Best => "policy",
+        Way::Run => "run",
+        Way::Fill => "fill",
+        Way::Migration => "migration",
+        Way::Recheck => "recheck",
+        Way::Probation => "probation",
+        Way::Trial => "trial",
+        Way::Step => "sequence",
     }
 }
 

@@ -4,6 +4,8 @@
 use std::{io, panic::AssertUnwindSafe};
 
 use futures_util::FutureExt;
+use std::time::Duration;
+use tokio::time::{Instant, error::Elapsed, timeout};
 use tokio::{
     runtime::{Builder, Handle},
     sync::watch,
@@ -69,6 +71,23 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
         Err(Ok(panic)) => std::panic::resume_unwind(panic),
         // The runtime is shutting down.
         Err(Err(_)) => std::future::pending().await,
+    }
+}
+
+/// Like `timeout`, but time in which the process stood still does not count.
+pub async fn timeout_awake<T>(
+    mut left: Duration,
+    work: impl Future<Output = T>,
+) -> Result<T, Elapsed> {
+    const STEP: Duration = Duration::from_millis(100);
+    let mut work = std::pin::pin!(work);
+    loop {
+        let (step, began) = (left.min(STEP), Instant::now());
+        let result = timeout(step, &mut work).await;
+        left -= if began.elapsed() < 3 * STEP { step } else { Duration::ZERO };
+        if result.is_ok() || left.is_zero() {
+            return result;
+        }
     }
 }
 

@@ -15,10 +15,11 @@ pub enum Concern {
     Trace,
     State,
     Backend,
+    Gpu,
 }
 
 impl Concern {
-    pub const ALL: [(Concern, &str); 8] = [
+    pub const ALL: [(Concern, &str); 9] = [
         (Concern::Guarantees, "guarantees"),
         (Concern::Discovery, "discovery"),
         (Concern::Valkey, "valkey"),
@@ -27,6 +28,7 @@ impl Concern {
         (Concern::Trace, "trace"),
         (Concern::State, "state"),
         (Concern::Backend, "backend"),
+        (Concern::Gpu, "gpu"),
     ];
 }
 

@@ -6,7 +6,7 @@ use tidegate_protos::{Code, Status, text::csv_cell};
 
 use crate::{
     base::config::{HostPort, Origin},
-    calls::overview::{BackendRow, Overview, TenantRow},
+    calls::overview::{BackendRow, GroupRow, Overview, TenantRow},
     services::{
         state::{Keeper, State, timestamp},
         tenants::{Override, UsageRow},
@@ -30,6 +30,13 @@ fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> 
     let error =
         Origin("nothing was changed".into()).error(format_args!("there is no {kind} `{name}`"));
     Status::new(Code::NOT_FOUND, error.suggest(name, known).to_string())
+}
+
+fn describe(kind: &str, name: &str, changed: Option<Override>) -> String {
+    match changed {
+        Some(changed) => format!("{kind} {name:?} set to {}", serde_json::json!(changed)),
+        None => format!("{kind} {name:?} reset"),
+    }
 }
 
 impl Admin {
@@ -82,17 +89,45 @@ impl Admin {
         {
             return Err(Status::invalid("the name is too long, or there are too many overrides"));
         }
-        let what = match &changed {
-            Some(changed) => format!("tenant {name:?} set to {}", serde_json::json!(changed)),
-            None => format!("tenant {name:?} reset"),
-        };
         let key = name.to_owned();
-        let edit = move |state: &mut State| {
-            let before = state.tenants.0.remove(&key).unwrap_or_default();
-            state.tenants.0.extend(changed.map(|changed| (key.clone(), changed.over(before))));
-        };
-        self.change(by, what, edit).await?;
+        self.change(by, describe("tenant", name, changed), move |state| {
+            state.tenants.change(&key, changed)
+        })
+        .await?;
         Ok(self.overview.shared_tenants().into_iter().find(|tenant| tenant.name == name))
+    }
+
+    /// `None` resets it.
+    pub async fn change_group(
+        &self,
+        by: SocketAddr,
+        name: &str,
+        changed: Option<Override>,
+    ) -> Result<Option<GroupRow>, Status> {
+        changed.iter().try_for_each(Override::check).map_err(Status::invalid)?;
+        let config = self.overview.config.load_full();
+        let is_leftover =
+            changed.is_none() && self.overview.roster.group_overrides().0.contains_key(name);
+        if !config.groups.contains_key(name) && !is_leftover {
+            return Err(unknown("group", name, config.groups.keys().map(String::as_str)));
+        }
+        if changed.is_some_and(|changed| {
+            changed == Override::default() || changed.opportunistic.is_some()
+        }) {
+            return Err(Status::invalid(
+                "give at least one of cap, guarantee and weight, and nothing else",
+            ));
+        }
+        let key = name.to_owned();
+        self.change(by, describe("group", name, changed), move |state| {
+            state.groups.change(&key, changed)
+        })
+        .await?;
+        Ok(self.groups().into_iter().find(|group| group.name == name))
+    }
+
+    pub fn groups(&self) -> Vec<GroupRow> {
+        self.overview.groups(&self.overview.shared_tenants())
     }
 
     pub async fn set_drained(
@@ -128,11 +163,13 @@ impl Admin {
     pub async fn usage_csv(&self) -> anyhow::Result<Vec<u8>> {
         let (mut csv, until) = (csv::Writer::from_writer(Vec::new()), timestamp());
         csv.write_record(
-        "tenant,pool,model,gpu_seconds,requests,request_bytes,reply_bytes,wait_seconds,since,until"
+        "tenant,pool,model,gpu_seconds,requests,request_bytes,reply_bytes,wait_seconds,since,until,group"
             .split(','),
     )?;
+        let config = self.overview.config.load_full();
         let (rows, since) = self.keeper.usage().await;
         for UsageRow { tenant, pool, model, usage } in rows {
+            let group = config.group_of(&tenant).map(|group| csv_cell(group));
             let names = [tenant, pool, model].map(|name| csv_cell(&name));
             let [gpu, wait] =
                 [usage.gpu_seconds, usage.wait_seconds].map(|seconds| format!("{seconds:.6}"));
@@ -145,6 +182,7 @@ impl Admin {
                 wait,
                 &since,
                 &until,
+                group,
             ))?;
         }
         Ok(csv.into_inner()?)

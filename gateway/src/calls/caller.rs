@@ -1,6 +1,7 @@
 //! A connection, and the tenant that a request on it comes from.
 
 use std::{
+    hash::BuildHasher,
     net::SocketAddr,
     sync::Arc,
     time::{Duration, SystemTime},
@@ -19,6 +20,7 @@ use crate::{
     },
     services::{
         catalog::{Catalog, View},
+        dispatch::{Dispatcher, OpenJob},
         identity::{Certificate, Evidence, Identities},
         tenants::{Occupant, Roster, Seat, Seats, Tenant},
     },
@@ -35,6 +37,7 @@ pub struct Gate {
     pub identities: Arc<Identities>,
     pub roster: Arc<Roster>,
     pub seats: Arc<Seats>,
+    pub dispatcher: Arc<Dispatcher>,
     pub metrics: Arc<Metrics>,
 }
 
@@ -68,6 +71,8 @@ pub struct Caller {
     pub address: SocketAddr,
     pub account: Arc<Account>,
     pub tenant: Arc<Tenant>,
+    /// A stranger has none.
+    pub job: Option<Arc<OpenJob>>,
 }
 
 impl Gate {
@@ -78,7 +83,7 @@ impl Gate {
         account: Arc<Account>,
     ) -> Connection {
         let (config, tenant) = (self.config.clone(), self.roster.stranger.clone());
-        let stranger = Arc::new(Caller { config, endpoint, address, account, tenant });
+        let stranger = Arc::new(Caller { config, endpoint, address, account, tenant, job: None });
         let (certificate, is_local, refusal, seat, known) = Default::default();
         Connection { gate: self.clone(), stranger, certificate, is_local, refusal, seat, known }
     }
@@ -143,7 +148,13 @@ impl Connection {
         })?;
         let tenant = self.gate.roster.admit(&identity)?;
         self.give_seat_to(&tenant)?;
-        let caller = Arc::new(Caller { tenant, ..(*self.stranger).clone() });
+        // A job keeps its age through a reload or a new token.
+        let before = self.known.lock().as_ref().map(|known| known.caller.clone());
+        let job = before
+            .filter(|before| before.tenant.id == tenant.id)
+            .and_then(|before| before.job.clone());
+        let job = job.or_else(|| Some(self.gate.dispatcher.open_job(tenant.id).into()));
+        let caller = Arc::new(Caller { tenant, job, ..(*self.stranger).clone() });
         let (credential, expires) = (credential.clone(), identity.expires);
         *self.known.lock() = Some(Known { credential, epoch, expires, caller: caller.clone() });
         Ok(caller)
@@ -175,6 +186,11 @@ impl Connection {
 impl Caller {
     pub fn limits(&self) -> Limits {
         self.config.load().limits
+    }
+
+    /// The same for all connections from its address.
+    pub fn source(&self) -> u64 {
+        foldhash::quality::FixedState::default().hash_one(self.address.ip())
     }
 
     /// The models that it can reach.

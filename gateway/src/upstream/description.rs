@@ -5,8 +5,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use tidegate_protos::inference::{
     ModelConfig, ModelMetadataResponse, ModelSequenceBatching, model_config::SchedulingChoice,
-    model_ensembling::Step as Part, model_metadata_response::TensorMetadata,
-    model_queue_policy::TimeoutAction, model_sequence_batching::StrategyChoice,
+    model_ensembling::Step as Part, model_instance_group::Kind,
+    model_metadata_response::TensorMetadata, model_queue_policy::TimeoutAction,
+    model_sequence_batching::StrategyChoice,
 };
 use tidegate_scheduler::{Execution, LaneSpec, SequenceSpec};
 
@@ -113,6 +114,14 @@ impl Description {
         })
     }
 
+    /// For each group of its instances, whether they run on CPUs.
+    pub fn instances_on_cpu(&self) -> impl Iterator<Item = bool> {
+        self.config
+            .iter()
+            .flat_map(|config| &config.instance_group)
+            .map(|group| group.kind() == Kind::Cpu)
+    }
+
     pub fn gpu_ids(&self) -> impl Iterator<Item = i32> {
         self.config
             .iter()
@@ -130,14 +139,7 @@ impl Description {
         find: &impl Fn(&Part) -> Option<&'a Description>,
         depth: u32,
     ) -> LaneSpec {
-        let mut spec = LaneSpec {
-            max_batch: 0,
-            instances: 1,
-            execution: Execution::Opaque,
-            queue_limit: None,
-            most_rows: None,
-            sequences: None,
-        };
+        let mut spec = LaneSpec::new(0, Execution::Opaque);
         let Some(config) = &self.config else { return spec };
         let active = config.instance_group.iter().filter(|group| !group.passive);
         let copies = active.map(|group| {

@@ -112,6 +112,13 @@ impl Inventory {
         leaves
     }
 
+    /// Whether all of the model runs on CPUs, on a server that also runs something on GPUs.
+    pub fn is_beside_gpus(&self, model: &Arc<Description>) -> bool {
+        self.leaves(model).iter().flat_map(|leaf| leaf.instances_on_cpu()).reduce(|a, b| a && b)
+            == Some(true)
+            && self.ready.values().flat_map(|other| other.instances_on_cpu()).any(|on_cpu| !on_cpu)
+    }
+
     pub fn gpus(&self) -> u32 {
         self.ready
             .values()

@@ -9,7 +9,7 @@ use tidegate_protos::{
     grpc::{CallError, Reply},
 };
 
-use super::{Chunks, Pending, Probed, Replies, Rpc, Upstream};
+use super::{Chunks, Messages, Pending, Probed, Replies, Rpc, Upstream};
 
 pub struct Nobody;
 
@@ -24,7 +24,7 @@ impl Upstream for Nobody {
         unsent()
     }
 
-    fn stream(&self, _: Rpc) -> Pending<'_, Replies> {
+    fn stream(&self, _: Rpc, _: Option<Messages>) -> Pending<'_, Replies> {
         unsent()
     }
 

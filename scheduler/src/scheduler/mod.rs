@@ -1,31 +1,33 @@
-mod demand;
-mod dispatch;
+//! Events in, one [`settle`](Scheduler::settle), decisions out.
+
+mod admission;
+mod attempt;
 mod outcome;
-mod preload;
 mod quarantine;
 mod sequence;
-mod server;
-mod slices;
+mod settle;
+mod status;
 mod tenants;
 #[cfg(test)]
 mod tests;
 mod topology;
-mod turns;
+mod waiting;
 mod watchdog;
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 
+use foldhash::HashMap;
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
-pub(crate) use self::server::Server;
+use self::{admission::Job, tenants::Tenant};
 use crate::{
-    Event, LaneStatus, ModelId, PermitId, Refusal, Request, RequestId, ServerId, Settings, Slice,
-    TenantId, Time, Wait,
-    lane::{Lane, Load},
-    model::Model,
-    queue::{Class, Rank},
-    tenant::{Charge, Tenant},
+    Event, JobId, NodeId, PermitId, QueueId, Refusal, Request, RequestId, ServerId, Settings,
+    Slice, TenantId, TenantSpec, Time, Wait, Way,
+    fairness::{Charge, Rank, Tree},
+    fleet::{Fleet, Load},
+    queue::{Class, Queue, Tier},
+    tuning::{OWN_PAUSE, SWEEP_EVERY},
 };
 
 /// The central queue, and everything known about the servers behind it.
@@ -37,94 +39,91 @@ use crate::{
 /// A request ends exactly once: by a [`Verdict::Deliver`](crate::Verdict::Deliver), an
 /// [`Event::Refuse`] or [`handle_cancel`](Self::handle_cancel). Every dispatched permit must be
 /// passed to [`handle_finish`](Self::handle_finish), also after its request has ended.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Scheduler {
     settings: Settings,
+    fleet: Fleet,
+    tree: Tree,
     tenants: SlotMap<TenantId, Tenant>,
     /// Has the requests that name no tenant.
-    default_tenant: TenantId,
-    /// For tenants that have not been given one.
+    default_tenant: Option<TenantId>,
+    groups: Vec<NodeId>,
+    /// For tenants and groups that have not been given one.
     usual_slice: Slice,
-    servers: SlotMap<ServerId, Server>,
-    models: SlotMap<ModelId, Model>,
+    jobs: SlotMap<JobId, Job>,
+    queues: SlotMap<QueueId, Queue>,
+    queue_ids: HashMap<Class, QueueId>,
+    /// The queues that are not empty.
+    backlog: Vec<QueueId>,
     requests: SlotMap<RequestId, Tracked>,
     permits: SlotMap<PermitId, Permit>,
-    sequences: HashMap<sequence::Key, sequence::Sequence>,
-    trials: Vec<quarantine::Trial>,
-    /// Models with work that a starving server of another pool could take.
-    spilling: BTreeSet<ModelId>,
-    /// Models with work that was kept off an open lane for another tenant's sake.
-    yielding: BTreeSet<ModelId>,
-    timers: BTreeSet<(Time, Timer)>,
+    sequences: sequence::Sequences,
+    quarantine: quarantine::Quarantine,
+    timers: BTreeSet<(Time, RequestId)>,
+    /// When a cap or a wait for a preferred pool runs out.
+    wakes_at: Option<Time>,
     next_sweep: Time,
+    /// The latest input, and the end of the gateway's latest pause.
+    seen_at: Time,
+    resumed_at: Time,
+    /// Numbers requests and jobs in the order in which they came.
     arrivals: u64,
     events: VecDeque<Event>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    Expire(RequestId),
-    Open(ModelId, ServerId),
-    Wake(ModelId),
-}
-
 /// A request, from its arrival until it has ended and its last attempt is finished.
 #[derive(Debug)]
-pub(crate) struct Tracked {
-    pub request: Request,
+struct Tracked {
+    request: Request,
     arrived: Time,
-    rank: Rank,
+    number: u64,
     state: State,
     attempts: SmallVec<[(PermitId, ServerId); 1]>,
     /// Servers to avoid, each listed once.
-    pub tried: Vec<ServerId>,
+    tried: Vec<ServerId>,
     history: outcome::History,
     waited_for: Option<Wait>,
-    expires: Option<Time>,
-    /// Its timer has fired once, just before its deadline.
-    is_nearly_due: bool,
+    timer: Option<Time>,
+    /// Its job's seniority, while it is among its tenant's urgent requests.
+    urgent_as: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
-    /// In a queue, perhaps beside an attempt that seems stuck.
-    Queued(Class),
-    /// Behind an earlier step of its sequence, or awaiting trial.
+    /// Perhaps beside an attempt that seems stuck.
+    Queued {
+        queue: QueueId,
+        line: NodeId,
+        rank: Rank,
+    },
+    /// Behind an earlier step of its sequence, or in quarantine.
     Held,
     Running,
     Ended,
 }
 
 impl Tracked {
-    pub fn runs_on(&self, server: ServerId) -> bool {
+    fn runs_on(&self, server: ServerId) -> bool {
         self.attempts.iter().any(|&(_, on)| on == server)
     }
 
-    pub fn can_afford_a_hang(&self, now: Time) -> bool {
-        self.request.repeatable
-            && self.tried.is_empty()
-            && self
-                .request
-                .finish_by
-                .is_none_or(|deadline| deadline.since(now) > 2.0 * watchdog::MIN_OVERDUE)
+    fn avoid(&mut self, server: ServerId) {
+        if !self.tried.contains(&server) {
+            self.tried.push(server);
+        }
     }
 }
 
 #[derive(Debug)]
 struct Permit {
     request: RequestId,
-    model: ModelId,
     server: ServerId,
-    tenant: TenantId,
+    /// Where in the tree it is charged.
+    node: NodeId,
     load: Load,
     charge: Charge,
-    /// Its server's integral of crowding when it was sent.
-    crowding: f64,
-    is_opportunistic: bool,
-    /// It is beyond its lane's window.
-    is_overdraft: bool,
-    migrated: bool,
-    on_trial: bool,
+    way: Way,
+    tier: Tier,
     /// Found overdue, or on a silent server. Its time says nothing about speed.
     stuck: bool,
     /// Its reply has begun to reach the client.
@@ -132,96 +131,77 @@ struct Permit {
     aborted: bool,
 }
 
-impl Default for Scheduler {
-    fn default() -> Self {
-        Scheduler::new(Settings::default())
-    }
-}
-
 impl Scheduler {
     pub fn new(settings: Settings) -> Scheduler {
-        let mut tenants = SlotMap::default();
-        Scheduler {
-            settings,
-            default_tenant: tenants.insert(Tenant::default()),
-            tenants,
-            usual_slice: Slice::default(),
-            servers: SlotMap::default(),
-            models: SlotMap::default(),
-            requests: SlotMap::default(),
-            permits: SlotMap::default(),
-            sequences: HashMap::new(),
-            trials: Vec::new(),
-            spilling: BTreeSet::new(),
-            yielding: BTreeSet::new(),
-            timers: BTreeSet::new(),
-            next_sweep: Time::default(),
-            arrivals: 0,
-            events: VecDeque::new(),
-        }
+        let mut scheduler = Scheduler::default();
+        scheduler.set_settings(Time::default(), settings);
+        scheduler
     }
 
     pub fn handle_request(&mut self, now: Time, mut request: Request) -> RequestId {
-        self.arrivals += 1;
+        self.note_time(now);
         // Sizes come from the network, and are summed and divided by.
         request.size = if request.size >= 1.0 { request.size.min(1e12) } else { 1.0 };
         request.repeatable &= request.step.is_none();
-        let is_known = |id| self.tenants.get(id).is_some_and(|tenant: &Tenant| !tenant.retired);
-        let has_left = !is_known(request.tenant) && request.tenant != TenantId::default();
-        if !is_known(request.tenant) {
-            request.tenant = self.default_tenant;
+        let is_known = self.tenants.get(request.tenant).is_some_and(|tenant| !tenant.retired);
+        let has_left = !is_known && request.tenant != TenantId::default();
+        if !is_known {
+            let default =
+                self.default_tenant.unwrap_or_else(|| self.add_tenant(now, TenantSpec::default()));
+            (request.tenant, self.default_tenant) = (default, Some(default));
         }
         self.tenants[request.tenant].requests += 1;
+        self.note_job_request(now, request.job, request.tenant);
+        self.arrivals += 1;
         let (model, is_step) = (request.model, request.step.is_some());
         let id = self.requests.insert(Tracked {
-            rank: (request.caller, request.priority, self.arrivals),
             request,
             arrived: now,
+            number: self.arrivals,
             state: State::Held,
             attempts: SmallVec::new(),
             tried: Vec::new(),
             history: outcome::History::default(),
             waited_for: None,
-            expires: None,
-            is_nearly_due: false,
+            timer: None,
+            urgent_as: None,
         });
-        if has_left {
-            self.refuse(now, id, Refusal::NoTenant);
-        } else if is_step {
-            self.join_sequence(now, id);
-        } else {
-            self.enqueue(now, id);
+        match (has_left, is_step) {
+            (true, _) => self.refuse(now, id, Refusal::NoTenant),
+            (_, true) => self.join_sequence(now, id),
+            _ => self.enqueue(now, id, Tier::Regular),
         }
-        if !self.is_behind_many(id) {
-            self.pump(now, model);
-            self.try_overdraft(now, id);
-        }
-        // Placement names its reason only where it had an open lane to consider.
-        let is_up =
-            |model: &Model| !model.open.is_empty() || model.lanes.iter().any(|lane| lane.available);
-        self.note_waiting(
-            id,
-            if self.models.get(model).is_none_or(is_up) {
-                Wait::FullWindows
-            } else {
-                Wait::NoServer
-            },
-        );
+        self.settle(now, None);
+        let is_down = self.fleet.models.get(model).is_some_and(|model| model.ranked.is_empty());
+        self.note_waiting(id, if is_down { Wait::NoServer } else { Wait::FullWindows });
         id
     }
 
     /// The client has gone. Attempts that are out run on, as the GPU does.
     pub fn handle_cancel(&mut self, now: Time, id: RequestId) {
-        if let Some(model) = self.end(now, id) {
-            self.pump(now, model);
+        if self.end(now, id) {
+            self.settle(now, None);
         }
     }
 
     pub fn handle_timeout(&mut self, now: Time) {
-        self.fire_timers(now);
+        self.note_time(now);
+        while let Some(&(_, model, server)) = self.fleet.openings.first().filter(|it| it.0 <= now) {
+            self.fleet.openings.pop_first();
+            self.fleet.refresh(now, model, server);
+            self.settle(now, Some(server));
+        }
+        while let Some(&(_, id)) = self.timers.first().filter(|it| it.0 <= now) {
+            self.timers.pop_first();
+            self.check_time(now, id);
+        }
         if now >= self.next_sweep {
-            self.next_sweep = now + watchdog::SWEEP_INTERVAL;
+            self.next_sweep = now.plus(SWEEP_EVERY);
             self.sweep(now);
+        }
+        match self.wakes_at.take_if(|at| *at <= now) {
+            Some(_) => self.settle_all(now),
+            None => self.settle(now, None),
         }
     }
 
@@ -230,65 +210,45 @@ impl Scheduler {
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        let sweep =
-            (!self.requests.is_empty() || !self.sequences.is_empty()).then_some(self.next_sweep);
-        self.poll_timer().into_iter().chain(sweep).min()
+        let is_busy =
+            !self.requests.is_empty() || !self.sequences.is_empty() || !self.jobs.is_empty();
+        self.poll_timer().into_iter().chain(is_busy.then_some(self.next_sweep)).min()
     }
 
     /// Like `poll_timeout` without the periodic sweep, for a caller that wakes often enough anyway.
     pub fn poll_timer(&self) -> Option<Time> {
-        self.timers.first().map(|&(at, _)| at)
+        let firsts =
+            [self.timers.first().map(|it| it.0), self.fleet.openings.first().map(|it| it.0)];
+        firsts.into_iter().flatten().chain(self.wakes_at).min()
     }
 
-    pub fn waiting(&self, model: ModelId) -> usize {
-        self.models.get(model).map_or(0, Model::waiting)
-    }
-
-    pub fn lanes(&self, model: ModelId) -> impl Iterator<Item = LaneStatus> {
-        let lanes = self.models.get(model).into_iter().flat_map(|model| &model.lanes);
-        lanes.filter(|lane| !lane.state.retired).map(Lane::status)
-    }
-
-    /// Whether the server has work in flight, or open sequences.
-    pub fn is_busy(&self, server: ServerId) -> bool {
-        let mut lanes =
-            self.models.values().filter_map(|model| model.lanes.get(model.position(server)?));
-        self.in_flight(server) > 0 || lanes.any(|lane| lane.state.sequences > 0)
-    }
-
-    /// Attempts that the server has not answered yet.
-    pub fn in_flight(&self, server: ServerId) -> u32 {
-        self.servers.get(server).map_or(0, |server| server.requests)
-    }
-
-    /// No request is known and no capacity is held.
-    pub fn is_idle(&self) -> bool {
-        self.requests.is_empty()
-            && self.permits.is_empty()
-            && self.tenants.values().all(|t| t.requests == 0 && t.running == 0 && !t.has_overdraft)
-            && self.servers.values().all(|server| {
-                server.requests == 0 && !server.hosts_trial && server.right_of_way.is_none()
-            })
-            && self
-                .models
-                .values()
-                .all(|model| model.waiting() == 0 && model.lanes.iter().all(|l| l.requests == 0))
+    /// While attempts are out, sweeps keep the inputs coming, unless the whole process stands still.
+    fn note_time(&mut self, now: Time) {
+        if now.since(std::mem::replace(&mut self.seen_at, now)) > OWN_PAUSE
+            && !self.permits.is_empty()
+        {
+            self.resumed_at = now;
+        }
     }
 
     fn refuse(&mut self, now: Time, id: RequestId, why: Refusal) {
         let waited_for = self.reason_for_wait(now, id);
-        if self.end(now, id).is_some() {
+        if matches!(why, Refusal::Deadline | Refusal::Hopeless) {
+            self.note_missed_deadline(id);
+        }
+        if self.end(now, id) {
             self.events.push_back(Event::Refuse { request: id, why, waited_for });
         }
     }
 
-    /// Ends a request, and returns its model unless it had ended before.
-    fn end(&mut self, now: Time, id: RequestId) -> Option<ModelId> {
-        let model =
-            self.requests.get(id).filter(|tracked| tracked.state != State::Ended)?.request.model;
-        self.leave_queue(id, State::Ended);
-        self.forget_if_done(now, id);
-        Some(model)
+    /// Returns whether the request had not ended before.
+    fn end(&mut self, now: Time, id: RequestId) -> bool {
+        let is_open = self.requests.get(id).is_some_and(|tracked| tracked.state != State::Ended);
+        if is_open {
+            self.leave_queue(id, State::Ended);
+            self.forget_if_done(now, id);
+        }
+        is_open
     }
 
     fn forget_if_done(&mut self, now: Time, id: RequestId) {
@@ -298,8 +258,9 @@ impl Scheduler {
             && let Some(Tracked { request, .. }) = self.requests.remove(id)
         {
             self.tenants[request.tenant].requests -= 1;
+            self.note_job_answer(now, request.job, request.tenant);
             if let Some(step) = request.step {
-                self.leave_sequence(now, (request.model, step.key), id);
+                self.sequences.leave(now, (request.model, step.key), id);
             }
         }
     }

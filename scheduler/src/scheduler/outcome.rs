@@ -1,12 +1,10 @@
-//! What follows an attempt: the one retry rule, and what the attempt says about its server.
+//! What follows an attempt: the one retry rule.
 
 use super::{Permit, Scheduler, State};
-use crate::{Health, Outcome, PermitId, Refusal, RequestId, ServerId, Time, Verdict};
-
-/// Failures on servers in good standing after which the request itself is blamed.
-const OPINIONS: u32 = 2;
-/// Being turned away costs no GPU time, so it may happen this many times per allowed try.
-const REFUSALS_PER_TRY: u32 = 4;
+use crate::{
+    Health, Outcome, PermitId, RequestId, ServerId, Time, Verdict, Way,
+    tuning::{OPINIONS, REFUSALS_PER_TRY},
+};
 
 #[derive(Debug, Default)]
 pub struct History {
@@ -14,10 +12,14 @@ pub struct History {
     pub runs: u32,
     refusals: u32,
     opinions: u32,
-    /// Servers that failed it. They are blamed if another serves it.
-    failed_on: Vec<ServerId>,
-    /// It was in a server that crashed, and runs only on trial from now on.
+    /// Servers that failed it, and when it was sent there. They are blamed if another serves it.
+    failed_on: Vec<(ServerId, Time)>,
+    /// It may have broken this server, and runs only on trial from now on.
     pub suspect_in: Option<ServerId>,
+    /// Servers that died with it, outside of trials.
+    pub crashes: u32,
+    /// All that is known is that a server called itself broken.
+    pub was_fatal: bool,
 }
 
 impl Scheduler {
@@ -44,28 +46,24 @@ impl Scheduler {
         id: PermitId,
         outcome: Outcome,
     ) -> (Verdict, f64) {
+        self.note_time(now);
         let Some(permit) = self.permits.remove(id) else { return (Verdict::Discard, 0.0) };
-        let Permit { request, model, server, .. } = permit;
-        self.preload(&permit);
-        let (was_failing, executed) = self.release(now, &permit, outcome);
-        let cost = self.close_account(now, id, &permit, outcome, executed);
+        let Permit { request, server, .. } = permit;
+        let was_well = self.was_well(&permit, outcome);
+        let cost = self.release(now, &permit, outcome);
         let tracked = &mut self.requests[request];
         tracked.attempts.retain(|&mut (attempt, _)| attempt != id);
-        if outcome == Outcome::Failed && !was_failing {
-            tracked.history.opinions += 1;
-        }
+        let is_grave = matches!(outcome, Outcome::Fatal | Outcome::WorkerCrashed);
 
         let verdict = match tracked.state {
             State::Ended => {
                 self.follow_step(request, outcome);
                 Verdict::Discard
             }
-            // A worker that was well until this request came alone shows the request to be at fault.
-            _ if outcome == Outcome::WorkerCrashed && permit.on_trial && !was_failing => {
-                Verdict::Deliver
-            }
+            // It came alone, so it is at fault.
+            _ if is_grave && was_well && permit.way == Way::Trial => Verdict::Deliver,
             _ if tracked.request.step.is_some() => self.judge_step(now, &permit, outcome),
-            _ => self.judge(now, &permit, outcome),
+            _ => self.judge(now, &permit, outcome, was_well),
         };
         if verdict == Verdict::Deliver {
             if outcome == Outcome::Served {
@@ -75,93 +73,61 @@ impl Scheduler {
             self.end(now, request);
         }
         self.forget_if_done(now, request);
-
         if outcome == Outcome::Unreachable {
             self.handle_health(now, server, Health::Down);
         }
         self.run_trials(now);
-        self.pump(now, model);
-        if self.servers.get(server).is_some_and(super::Server::is_starving) {
-            std::mem::take(&mut self.spilling).into_iter().for_each(|model| self.pump(now, model));
-        }
-        self.resume_yielders(now, server);
+        self.settle(now, Some(server));
         (verdict, cost)
     }
 
-    /// Frees the permit's capacity. Returns whether its lane had failed its previous request,
-    /// and for how long the attempt was executed.
-    fn release(&mut self, now: Time, permit: &Permit, outcome: Outcome) -> (bool, f64) {
-        let server = &mut self.servers[permit.server];
-        server.note_crowding(now);
-        server.requests -= 1;
-        server.guests -= u32::from(permit.migrated);
-        server.work = if server.requests == 0 { 0.0 } else { server.work - permit.load.work };
-
-        let model = &mut self.models[permit.model];
-        let Some(lane) = model.lane_mut(permit.server) else { return (false, 0.0) };
-        let (was_measured, was_busy) = (lane.measured, lane.busy_instances());
-        lane.overdrawn &= !permit.is_overdraft;
-        let executed = lane.end(
-            now,
-            &permit.load,
-            matches!(outcome, Outcome::Served | Outcome::Expired) && !permit.stuck,
-        );
-        server.busy_instances = match server.requests {
-            0 => 0,
-            _ => (server.busy_instances + lane.busy_instances()).saturating_sub(was_busy),
-        };
-        let standing = &mut lane.state.standing;
-        let was_failing = standing.failing;
-        match outcome {
-            Outcome::Served => standing.served(now),
-            Outcome::Failed => standing.failing = true,
-            Outcome::WorkerCrashed => {
-                standing.failing = true;
-                standing.eject(now);
+    /// Whether nothing was known against the attempt's server, before what it may have caused.
+    fn was_well(&self, permit: &Permit, outcome: Outcome) -> bool {
+        let lane = self.fleet.lane(self.requests[permit.request].request.model, permit.server);
+        match (outcome, self.fleet.servers[permit.server].standing.streak) {
+            (Outcome::Fatal, streak) => {
+                streak.is_none_or(|streak| permit.load.mark.sent < streak.since)
             }
-            Outcome::Full => standing.full(now, lane.requests),
-            Outcome::Declined | Outcome::Broken | Outcome::Crashed => standing.pause(now),
-            Outcome::Invalid | Outcome::Unreachable | Outcome::Expired | Outcome::Dropped => {}
+            (_, streak) => {
+                streak.is_none() && lane.is_some_and(|lane| lane.standing.streak.is_none())
+            }
         }
-        if lane.measured != was_measured {
-            model.compare_lanes();
-        }
-        if outcome == Outcome::Served {
-            model.record_latency(now, now.since(permit.load.mark.sent));
-            model
-                .traffic
-                .add_reply(now.since(self.requests[permit.request].arrived), permit.load.size);
-        }
-        self.refresh_lane(now, permit.model, permit.server);
-        (was_failing, executed)
     }
 
-    pub(super) fn judge(&mut self, now: Time, permit: &Permit, outcome: Outcome) -> Verdict {
-        let (id, tries) = (permit.request, self.settings.tries);
-        let tracked = &mut self.requests[id];
-        if !tracked.tried.contains(&permit.server) {
-            tracked.tried.push(permit.server);
+    pub(super) fn judge(
+        &mut self,
+        now: Time,
+        permit: &Permit,
+        outcome: Outcome,
+        was_well: bool,
+    ) -> Verdict {
+        let (id, server, tries) = (permit.request, permit.server, self.settings.tries);
+        if permit.answering
+            || matches!(outcome, Outcome::Served | Outcome::Invalid | Outcome::Expired)
+        {
+            return Verdict::Deliver;
         }
+        let tracked = &mut self.requests[id];
+        tracked.avoid(server);
         let history = &mut tracked.history;
         let may_retry = match outcome {
-            Outcome::Served | Outcome::Invalid | Outcome::Expired => return Verdict::Deliver,
-            _ if permit.answering => return Verdict::Deliver,
             Outcome::Full | Outcome::Declined | Outcome::Unreachable | Outcome::Dropped => {
                 history.refusals += 1;
                 history.refusals < tries.saturating_mul(REFUSALS_PER_TRY)
             }
-            Outcome::Crashed if permit.on_trial => {
-                self.refuse(now, id, Refusal::Poison);
-                return Verdict::Discard;
-            }
-            Outcome::Failed | Outcome::Broken | Outcome::Crashed | Outcome::WorkerCrashed => {
+            _ => {
                 history.runs += 1;
-                match outcome {
-                    Outcome::Failed => history.failed_on.push(permit.server),
-                    Outcome::Crashed | Outcome::WorkerCrashed => {
-                        history.suspect_in = Some(permit.server)
-                    }
-                    _ => {}
+                history.opinions += u32::from(outcome == Outcome::Failed && was_well);
+                history.crashes +=
+                    u32::from(outcome == Outcome::Crashed && permit.way != Way::Trial);
+                if matches!(outcome, Outcome::Failed | Outcome::Fatal | Outcome::WorkerCrashed) {
+                    history.failed_on.push((server, permit.load.mark.sent));
+                }
+                if matches!(outcome, Outcome::Crashed | Outcome::WorkerCrashed)
+                    || outcome == Outcome::Fatal && was_well
+                {
+                    (history.suspect_in, history.was_fatal) =
+                        (Some(server), outcome == Outcome::Fatal);
                 }
                 let has_tries = tracked.request.repeatable && history.runs < tries;
                 has_tries
@@ -169,64 +135,52 @@ impl Scheduler {
                         || history.opinions < OPINIONS && self.has_other_lane(id))
             }
         };
-        let tracked = &self.requests[id];
-        if !tracked.attempts.is_empty() {
+        if outcome == Outcome::Crashed && permit.way == Way::Trial {
+            self.convict(now, id);
+            Verdict::Discard
+        } else if !self.requests[id].attempts.is_empty() {
             // The other attempt may still answer. If it too is stuck, the watchdog sends another.
             Verdict::Discard
-        } else if !may_retry {
-            Verdict::Deliver
-        } else {
-            self.leave_queue(id, State::Held);
-            match self.requests[id].history.suspect_in {
-                Some(origin) => self.quarantine(id, origin),
-                None => self.requeue(now, id),
-            }
+        } else if may_retry {
+            self.try_again(now, id);
             Verdict::Retry
+        } else {
+            Verdict::Deliver
+        }
+    }
+
+    pub(super) fn try_again(&mut self, now: Time, id: RequestId) {
+        match self.requests[id].history.suspect_in {
+            Some(origin) => self.hold_for_trial(now, id, origin),
+            None => self.requeue(now, id),
         }
     }
 
     /// Whether a lane in good standing has not had the request yet.
     pub(super) fn has_other_lane(&self, id: RequestId) -> bool {
         let tracked = &self.requests[id];
-        let (request, model) = (&tracked.request, &self.models[tracked.request.model]);
-        model.lanes.iter().any(|lane| {
-            lane.takes(request.affinity.allowed, request.rows)
-                && !tracked.runs_on(lane.server)
-                && !lane.ejected
-                && !tracked.tried.contains(&lane.server)
+        self.lanes_for(id).any(|(server, lane)| {
+            !self.fleet.is_shunned(lane, server) && !tracked.tried.contains(&server)
         })
     }
 
     /// One server has served the request, so the fault was with those that failed it or hung.
     fn blame_the_others(&mut self, now: Time, winner: &Permit) {
         let tracked = &mut self.requests[winner.request];
-        let failed =
-            std::mem::take(&mut tracked.history.failed_on).into_iter().map(|server| (server, None));
-        let earlier =
-            tracked.attempts.iter().map(|&(id, server)| (server, self.permits[id].load.mark.sent));
-        let hung = earlier
-            .filter(|&(_, sent)| sent < winner.load.mark.sent)
-            .map(|(server, sent)| (server, Some(sent)));
-        for (server, hung_since) in failed.chain(hung).collect::<Vec<_>>() {
-            let Some(lane) = self.models[winner.model].lane_mut(server) else { continue };
-            let standing = &mut lane.state.standing;
-            match hung_since {
-                // A silent server is out already, and comes back as a whole.
-                Some(_) if self.servers[server].health != Health::Up => {}
-                Some(sent)
-                    if standing
-                        .served_at
-                        .is_none_or(|at| at.since(sent) < 0.5 * now.since(sent)) =>
-                {
-                    standing.eject(now);
-                }
-                _ => standing.strike(now),
+        let model = tracked.request.model;
+        for (server, sent) in std::mem::take(&mut tracked.history.failed_on) {
+            self.fleet.blame(now, model, server, sent);
+        }
+        for &(id, server) in &tracked.attempts {
+            // A silent server is out already, and comes back as a whole.
+            let sent = self.permits[id].load.mark.sent;
+            if sent < winner.load.mark.sent && self.fleet.servers[server].health == Health::Up {
+                self.fleet.blame_for_hang(now, model, server, sent.max(self.resumed_at));
             }
-            self.refresh_lane(now, winner.model, server);
         }
     }
 
-    pub(super) fn abort_attempts(&mut self, id: RequestId, except: Option<PermitId>) {
+    fn abort_attempts(&mut self, id: RequestId, except: Option<PermitId>) {
         let attempts =
             self.requests.get(id).map(|tracked| tracked.attempts.clone()).unwrap_or_default();
         attempts

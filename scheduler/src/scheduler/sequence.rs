@@ -1,26 +1,35 @@
-//! A sequence's state lives on one server. Its start waits in the queue for a free slot; each
-//! later step goes to that server as soon as the one before it has finished.
+//! A sequence's state lives on one server. Its start waits in the queue for a free slot. Each later
+//! step goes to that server once the one before it has finished or, on one stream, has been sent.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
-use super::{Permit, Scheduler, State, dispatch::Way};
-use crate::{Health, ModelId, Outcome, Refusal, RequestId, ServerId, Time, Verdict, Wait};
+use super::{Permit, Scheduler, State};
+use crate::{
+    Health, ModelId, Outcome, PermitId, Refusal, RequestId, ServerId, Step, Time, Verdict, Wait,
+    Way,
+    queue::Tier,
+    tuning::{IDLE_MARGIN, MOST_SEQUENCES, REMEMBER_LOSS},
+};
 
 pub type Key = (ModelId, Box<[u8]>);
 
-/// Triton's slots bound its sequences, but a server without a configuration has none.
-const MAX_SEQUENCES: usize = 100_000;
-/// Seconds by which a pin outlasts the server's idle limit, so that it never ends first.
-const IDLE_MARGIN: f64 = 0.5;
-/// Seconds for which the next step of a lost sequence is told so, if the idle limit is shorter.
-const REMEMBER_LOSS: f64 = 60.0;
+#[derive(Debug, Default)]
+pub struct Sequences {
+    all: HashMap<Key, Sequence>,
+    /// Those whose next step may be able to go.
+    news: Vec<Key>,
+}
 
 #[derive(Debug, Default)]
-pub struct Sequence {
+struct Sequence {
     home: Home,
-    /// The step that is queued or running.
-    current: Option<RequestId>,
+    /// Steps that are queued or running, and those behind them.
+    current: VecDeque<RequestId>,
     later: VecDeque<RequestId>,
+    /// The last step to have been written to a stream to the present home.
+    written: Option<RequestId>,
+    /// Steps that followed a start which the server has not accepted.
+    premature: Vec<RequestId>,
     idle_since: Time,
     idle_limit: f64,
 }
@@ -41,16 +50,46 @@ impl Sequence {
     fn server(&self) -> Option<ServerId> {
         if let Home::On { server, .. } = self.home { Some(server) } else { None }
     }
+}
 
-    pub fn is_on(&self, server: ServerId) -> bool {
-        self.server() == Some(server)
+impl Sequences {
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub fn has_news(&self) -> bool {
+        !self.news.is_empty()
+    }
+
+    /// A step has ended, and nothing of it is left on a server.
+    pub fn leave(&mut self, now: Time, key: Key, id: RequestId) {
+        let Some(sequence) = self.all.get_mut(&key) else { return };
+        for steps in [&mut sequence.current, &mut sequence.later] {
+            steps.iter().position(|&step| step == id).inspect(|&index| _ = steps.remove(index));
+        }
+        sequence.premature.retain(|&step| step != id);
+        sequence.idle_since = now;
+        self.news.push(key);
     }
 }
 
 impl Scheduler {
-    fn key_of(&self, id: RequestId) -> Option<Key> {
-        let request = &self.requests[id].request;
-        Some((request.model, request.step.as_ref()?.key.clone()))
+    fn key_of(&self, id: RequestId) -> Option<(Key, &Step)> {
+        let request = &self.requests.get(id)?.request;
+        request.step.as_ref().map(|step| ((request.model, step.key.clone()), step))
+    }
+
+    /// A step has been written to a stream that keeps its order, so the next may follow.
+    pub fn handle_written(&mut self, now: Time, permit: PermitId) {
+        let Some(&Permit { request, server, .. }) = self.permits.get(permit) else { return };
+        if let Some((key, _)) = self.key_of(request)
+            && let Some(sequence) =
+                self.sequences.all.get_mut(&key).filter(|it| it.server() == Some(server))
+        {
+            sequence.written = Some(request);
+            self.sequences.news.push(key);
+            self.settle(now, None);
+        }
     }
 
     /// Takes another scheduler's word for where a sequence lives, or that it has ended.
@@ -61,127 +100,165 @@ impl Scheduler {
         key: &[u8],
         server: Option<ServerId>,
     ) {
-        let key: Key = (model, key.into());
-        let has_lane = |server: &ServerId| {
-            self.models.get(model).is_some_and(|model| model.position(*server).is_some())
-        };
-        let known = self.sequences.get(&key);
-        let is_settled = known.is_some_and(|known| known.current.is_some());
-        if is_settled
-            || known.is_none() && (server.is_none() || self.sequences.len() >= MAX_SEQUENCES)
+        let (key, all): (Key, _) = ((model, key.into()), &mut self.sequences.all);
+        if all
+            .get(&key)
+            .map_or(server.is_none() || all.len() >= MOST_SEQUENCES, |it| !it.current.is_empty())
         {
             return;
         }
+        all.entry(key.clone()).or_default().idle_since = now;
         let home = match server {
-            Some(server) if has_lane(&server) => Home::On { server, started: true },
+            Some(server) if self.fleet.lane(model, server).is_some() => {
+                Home::On { server, started: true }
+            }
             Some(_) => Home::Lost,
             None => Home::None,
         };
-        self.sequences.entry(key.clone()).or_default().idle_since = now;
         self.set_home(&key, home);
         if home == Home::None {
-            self.sequences.remove(&key);
-            self.pump(now, model);
+            self.sequences.all.remove(&key);
+            self.settle_all(now);
         }
     }
 
     pub(super) fn join_sequence(&mut self, now: Time, id: RequestId) {
-        let Some(key) = self.key_of(id) else { return };
-        if self.sequences.len() >= MAX_SEQUENCES && !self.sequences.contains_key(&key) {
+        let Some((key, _)) = self.key_of(id) else { return };
+        let is_known = self.sequences.all.contains_key(&key);
+        if self.sequences.all.len() >= MOST_SEQUENCES && !is_known {
             return self.refuse(now, id, Refusal::TooManySequences);
         }
         // As in Triton, only a sequence that finds no slot can time out.
-        if self.sequences.contains_key(&key) || self.has_free_slot(id) {
+        if is_known || self.lanes_for(id).any(|(_, lane)| lane.has_sequence_slot()) {
             self.requests[id].request.start_by = None;
         }
-        let sequence = self.sequences.entry(key.clone()).or_default();
-        if sequence.current.is_some() {
-            sequence.later.push_back(id);
+        self.sequences.all.entry(key.clone()).or_default().later.push_back(id);
+        self.sequences.news.push(key);
+        self.advance_sequences(now);
+        if self.is_held(id) {
             self.note_waiting(id, Wait::PreviousStep);
-        } else {
-            sequence.current = Some(id);
-            self.run_step(now, &key, id);
         }
     }
 
-    fn has_free_slot(&self, id: RequestId) -> bool {
-        let request = &self.requests[id].request;
-        let mut lanes = self.models.get(request.model).into_iter().flat_map(|model| &model.lanes);
-        lanes.any(|lane| {
-            lane.takes(request.affinity.allowed, request.rows) && lane.has_sequence_slot()
-        })
+    pub(super) fn advance_sequences(&mut self, now: Time) {
+        while let Some(key) = self.sequences.news.pop() {
+            let Some(sequence) = self.sequences.all.get(&key) else { continue };
+            match sequence.later.front() {
+                None if sequence.current.is_empty() && sequence.home == Home::None => {
+                    drop(self.sequences.all.remove(&key))
+                }
+                Some(&next)
+                    if sequence.current.is_empty() || self.may_follow(now, sequence, next) =>
+                {
+                    self.run_step(now, &key, next);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn may_follow(&self, now: Time, sequence: &Sequence, id: RequestId) -> bool {
+        let (request, last) = (&self.requests[id].request, sequence.current.back().copied());
+        let last = last
+            .filter(|_| last == sequence.written)
+            .and_then(|id| self.requests[id].request.step.as_ref());
+        let lane = sequence.server().and_then(|server| self.fleet.lane(request.model, server));
+        let is_one_stream = |(last, next): (&Step, &Step)| {
+            !last.end && !next.start && next.stream.is_some() && next.stream == last.stream
+        };
+        last.zip(request.step.as_ref()).is_some_and(is_one_stream)
+            && lane.is_some_and(|lane| sequence.current.len() < lane.pipeline(request.size))
+            && !self.is_capped(now, id)
+    }
+
+    fn is_capped(&self, now: Time, id: RequestId) -> bool {
+        self.tree
+            .limits_above(self.tenants[self.requests[id].request.tenant].node)
+            .any(|it| it.is_capped(now))
     }
 
     fn run_step(&mut self, now: Time, key: &Key, id: RequestId) {
-        let starts = self.requests[id].request.step.as_ref().is_some_and(|step| step.start);
-        let may_restart =
-            self.tenants[self.requests[id].request.tenant].capped_until(now).is_none();
-        match self.sequences[key].home {
+        let starts = self.key_of(id).is_some_and(|(_, step)| step.start);
+        let Some(sequence) = self.sequences.all.get_mut(key) else { return };
+        let home = sequence.home;
+        if matches!(home, Home::On { started: false, .. }) && !sequence.current.is_empty() {
+            sequence.premature.push(id);
+        }
+        sequence.current.extend(sequence.later.pop_front());
+        match home {
+            Home::On { server, .. } if !starts => self.dispatch(now, id, server, Way::Step),
             // A new start replaces the old sequence, and so frees its slot on the server.
-            Home::On { server, .. }
-                if !starts || may_restart && self.servers[server].health == Health::Up =>
-            {
-                self.dispatch(now, id, server, Way::Plain);
+            Home::On { server, .. } if self.may_restart(now, id, server) => {
+                self.dispatch(now, id, server, Way::Step)
             }
             Home::Lost if !starts => self.refuse(now, id, Refusal::SequenceLost),
             // A step without a start goes anywhere, and gets the server's own error.
             _ => {
                 self.set_home(key, Home::None);
-                self.enqueue(now, id);
+                self.leave_queue(id, State::Held);
+                self.enqueue(now, id, Tier::Regular);
+                if self.requests.get(id).is_some_and(|tracked| tracked.arrived < now) {
+                    self.note_waiting(id, Wait::FullWindows);
+                }
             }
         }
     }
 
+    fn may_restart(&self, now: Time, id: RequestId, server: ServerId) -> bool {
+        let lane = self.fleet.lane(self.requests[id].request.model, server);
+        !self.is_capped(now, id)
+            && lane.is_some_and(|lane| !self.fleet.is_shunned(lane, server))
+            && self.fleet.servers[server].health == Health::Up
+    }
+
     /// Called on every dispatch.
     pub(super) fn pin_sequence(&mut self, id: RequestId, server: ServerId) {
-        if self.requests[id].request.step.as_ref().is_some_and(|step| step.start)
-            && let Some(key) = self.key_of(id).filter(|key| !self.sequences[key].is_on(server))
+        if let Some((key, _)) = self
+            .key_of(id)
+            .filter(|(key, step)| step.start && self.sequences.all[key].server() != Some(server))
         {
             self.set_home(&key, Home::On { server, started: false });
         }
     }
 
     fn set_home(&mut self, key: &Key, home: Home) {
-        let Some(sequence) = self.sequences.get_mut(key) else { return };
-        let from = sequence.server();
-        sequence.home = home;
-        let Some(model) = self.models.get_mut(key.0) else { return };
-        if let Some(lane) = from.and_then(|server| model.lane_mut(server)) {
-            lane.state.sequences = lane.state.sequences.saturating_sub(1);
+        let Some(sequence) = self.sequences.all.get_mut(key) else { return };
+        if let Some(lane) = sequence.server().and_then(|server| self.fleet.lane_mut(key.0, server))
+        {
+            lane.sequences = lane.sequences.saturating_sub(1);
         }
-        if let Some(lane) = sequence.server().and_then(|server| model.lane_mut(server)) {
-            lane.state.sequences += 1;
-            sequence.idle_limit = lane
-                .state
-                .spec
-                .sequences
-                .map_or(REMEMBER_LOSS, |spec| spec.idle_limit.as_secs_f64());
+        sequence.home = home;
+        match sequence.server().and_then(|server| self.fleet.lane_mut(key.0, server)) {
+            Some(lane) => {
+                lane.sequences += 1;
+                sequence.idle_limit =
+                    lane.spec.sequences.map_or(REMEMBER_LOSS, |it| it.idle_limit.as_secs_f64());
+            }
+            None => sequence.written = None,
         }
     }
 
     /// Records what an attempt did to its sequence, whether or not its client still waits.
     pub(super) fn follow_step(&mut self, id: RequestId, outcome: Outcome) {
-        let Some(key) = self.key_of(id) else { return };
-        let ends = self.requests[id].request.step.as_ref().is_some_and(|step| step.end);
-        let Home::On { server, started } = self.sequences[&key].home else { return };
+        let Some((key, ends)) = self.key_of(id).map(|(key, step)| (key, step.end)) else { return };
+        let Some(sequence) = self.sequences.all.get_mut(&key) else { return };
+        let Home::On { server, started } = sequence.home else { return };
         let home = match outcome {
-            Outcome::Served | Outcome::Failed if ends => Home::None,
-            _ if self.servers[server].retired => Home::Lost,
-            Outcome::Served | Outcome::Failed | Outcome::Expired => {
+            _ if has_not_run(outcome) && sequence.premature.contains(&id) => return,
+            Outcome::Served | Outcome::Failed | Outcome::Fatal if ends => Home::None,
+            _ if self.fleet.servers.get(server).is_none_or(|server| server.retired) => Home::Lost,
+            Outcome::Served | Outcome::Failed | Outcome::Fatal | Outcome::Expired => {
+                // Those that followed an earlier attempt of the start are still to come back.
+                let is_elsewhere = |&step: &RequestId| {
+                    sequence.written.is_none() || !self.requests[step].runs_on(server)
+                };
+                sequence.premature =
+                    sequence.premature.iter().copied().filter(is_elsewhere).collect();
                 Home::On { server, started: true }
             }
-            Outcome::Invalid | Outcome::Full | Outcome::Declined | Outcome::Unreachable
-                if !started =>
-            {
-                Home::None
-            }
+            _ if has_not_run(outcome) && !started => Home::None,
             Outcome::Invalid | Outcome::Full => return,
-            Outcome::Declined
-            | Outcome::Unreachable
-            | Outcome::Broken
-            | Outcome::Crashed
-            | Outcome::WorkerCrashed
-            | Outcome::Dropped => Home::Lost,
+            _ => Home::Lost,
         };
         self.set_home(&key, home);
     }
@@ -189,41 +266,36 @@ impl Scheduler {
     pub(super) fn judge_step(&mut self, now: Time, permit: &Permit, outcome: Outcome) -> Verdict {
         let id = permit.request;
         self.follow_step(id, outcome);
-        match (self.key_of(id).map(|key| self.sequences[&key].home), outcome) {
-            (_, Outcome::Served | Outcome::Failed | Outcome::Expired | Outcome::Invalid) => {
-                Verdict::Deliver
+        let Some((key, _)) = self.key_of(id) else { return Verdict::Deliver };
+        let Some(sequence) = self.sequences.all.get_mut(&key) else { return Verdict::Deliver };
+        match (sequence.home, outcome) {
+            // It goes again once its start has found a home, and this time waits for the reply.
+            _ if has_not_run(outcome) && sequence.premature.contains(&id) => {
+                let number = self.requests[id].number;
+                self.sequences.leave(now, key.clone(), id);
+                let later = &mut self.sequences.all.entry(key).or_default().later;
+                later
+                    .insert(later.partition_point(|&step| self.requests[step].number < number), id);
+                self.requests[id].request.step.iter_mut().for_each(|step| step.stream = None);
+                self.leave_queue(id, State::Held);
+                self.note_waiting(id, Wait::PreviousStep);
+                Verdict::Retry
             }
-            (Some(Home::Lost), _) => {
+            (
+                _,
+                Outcome::Served
+                | Outcome::Failed
+                | Outcome::Fatal
+                | Outcome::Expired
+                | Outcome::Invalid,
+            ) => Verdict::Deliver,
+            (Home::Lost, _) => {
                 self.refuse(now, id, Refusal::SequenceLost);
                 Verdict::Discard
             }
             // No state exists, so another server will do if nothing ran.
-            (Some(Home::None), _) => self.judge(now, permit, outcome),
+            (Home::None, _) => self.judge(now, permit, outcome, false),
             _ => Verdict::Deliver,
-        }
-    }
-
-    /// A step has ended, and nothing of it is left on a server.
-    pub(super) fn leave_sequence(&mut self, now: Time, key: Key, id: RequestId) {
-        let Some(sequence) = self.sequences.get_mut(&key) else { return };
-        if sequence.current != Some(id) {
-            return sequence.later.retain(|&step| step != id);
-        }
-        sequence.idle_since = now;
-        // While there is no current step, a refusal cannot come back here to start the next.
-        sequence.current = None;
-        while let Some(sequence) = self.sequences.get_mut(&key) {
-            let Some(next) = sequence.later.pop_front() else {
-                if sequence.home == Home::None {
-                    self.sequences.remove(&key);
-                }
-                return;
-            };
-            self.run_step(now, &key, next);
-            if self.requests.get(next).is_some_and(|tracked| tracked.state != State::Ended) {
-                self.sequences.entry(key).or_default().current = Some(next);
-                return;
-            }
         }
     }
 
@@ -232,25 +304,29 @@ impl Scheduler {
         now: Time,
         is_lost: impl Fn(ModelId, ServerId) -> bool,
     ) {
-        let lost = self.sequences.iter().filter(|((model, _), sequence)| {
+        let lost = self.sequences.all.iter().filter(|((model, _), sequence)| {
             matches!(sequence.home, Home::On { server, started } if is_lost(*model, server)
-                && (started || sequence.current.is_none()))
+                && (started || sequence.current.is_empty()))
         });
         for key in lost.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
             self.set_home(&key, Home::Lost);
-            self.sequences.entry(key).or_default().idle_since = now;
+            self.sequences.all.entry(key).or_default().idle_since = now;
         }
     }
 
     pub(super) fn expire_sequences(&mut self, now: Time) {
-        let expired = self.sequences.iter().filter(|(_, sequence)| {
+        let expired = self.sequences.all.iter().filter(|(_, sequence)| {
             let floor = if sequence.home == Home::Lost { REMEMBER_LOSS } else { 0.0 };
-            sequence.current.is_none()
+            sequence.current.len() + sequence.later.len() == 0
                 && now.since(sequence.idle_since) > sequence.idle_limit.max(floor) + IDLE_MARGIN
         });
         for key in expired.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
             self.set_home(&key, Home::None);
-            self.sequences.remove(&key);
+            self.sequences.all.remove(&key);
         }
     }
+}
+
+fn has_not_run(outcome: Outcome) -> bool {
+    matches!(outcome, Outcome::Invalid | Outcome::Full | Outcome::Declined | Outcome::Unreachable)
 }

@@ -1,167 +1,212 @@
-//! Tenants: their limits, what each attempt costs them, and how they stand.
+//! Tenants and groups: their places in the tree, and their limits.
 
-use super::{Permit, Scheduler, State, server::RightOfWay};
+use std::collections::BTreeSet;
+
+use super::{Scheduler, State};
 use crate::{
-    Health, Outcome, PermitId, Refusal, RequestId, TenantId, TenantSpec, TenantStatus, Time, Wait,
-    tenant::Tenant,
+    Membership, NodeId, Pools, Refusal, RequestId, Slice, TenantId, TenantSpec, Time,
+    average::Rate, fairness::Limits, fleet::Model, jobs::Door, queue::Tier, tuning::CREDIT,
 };
 
-/// Seconds for which a cap is named as the reason after it last held work back. A tenant at its
-/// cap is let through again and again.
-const CAP_LINGERS: f64 = 0.5;
+#[derive(Debug, Default)]
+pub struct Tenant {
+    pub node: NodeId,
+    /// For models that use no GPU, whose time is shared out apart and is under no cap.
+    pub cpu_node: NodeId,
+    pub is_opportunistic: bool,
+    /// Requests known to the scheduler in any state, and those of them that are queued.
+    pub requests: u32,
+    pub waiting: usize,
+    /// Those that are running out of time, by the seniority of their jobs and then by arrival.
+    pub urgent: BTreeSet<(u64, u64, RequestId)>,
+    pub door: Door,
+    /// Those that have sent a request.
+    pub jobs: usize,
+    /// When the last request to be sent had arrived.
+    front_since: Time,
+    /// GPUs in use, by pool index.
+    pools: Vec<Rate>,
+    /// Removed by the caller, and kept only for its work in flight.
+    pub retired: bool,
+}
+
+impl Tenant {
+    pub fn node_for(&self, model: &Model) -> NodeId {
+        if model.is_on_cpu { self.cpu_node } else { self.node }
+    }
+
+    pub fn note_arrival(&mut self, now: Time) {
+        if self.waiting == 0 {
+            self.front_since = now;
+        }
+        self.waiting += 1;
+    }
+
+    pub fn note_dispatch(&mut self, now: Time, waited: f64) {
+        self.front_since = now.plus(-waited);
+    }
+
+    /// About how long the requests at the front of its lines have waited.
+    pub fn wait(&self, now: Time) -> f64 {
+        if self.waiting > 0 { now.since(self.front_since) } else { 0.0 }
+    }
+
+    pub fn note_use(&mut self, now: Time, pool: u8, seconds: f64) {
+        self.pools.resize(self.pools.len().max(usize::from(pool) + 1), Rate::default());
+        self.pools[usize::from(pool)].add(now, seconds);
+    }
+
+    /// Without those that have only a trace of its work.
+    pub fn pools_in_use(&self, now: Time) -> Pools {
+        let all: f64 = self.pools.iter().map(|used| used.at(now)).sum();
+        let used =
+            self.pools.iter().zip(0..).filter(|(used, _)| used.at(now) > 0.01 * all.max(0.1));
+        Pools(used.fold(0, |bits, (_, pool)| bits | 1u64 << pool))
+    }
+}
 
 impl Scheduler {
     pub fn add_tenant(&mut self, now: Time, spec: TenantSpec) -> TenantId {
-        let mut tenant = Tenant::default();
-        tenant.set_spec(now, spec, self.usual_slice);
-        self.tenants.insert(tenant)
+        let [node, cpu_node] = [(); 2]
+            .map(|()| self.tree.add(Limits::new(now, TenantSpec::default(), self.usual_slice)));
+        let id = self.tenants.insert(Tenant { node, cpu_node, ..Tenant::default() });
+        self.set_tenant(now, id, spec);
+        id
     }
 
     pub fn set_tenant(&mut self, now: Time, id: TenantId, spec: TenantSpec) {
-        if let Some(tenant) = self.tenants.get_mut(id).filter(|tenant| tenant.whole != spec) {
-            tenant.set_spec(now, spec, tenant.slice);
-            tenant.capped_at = None;
-            self.reconsider(now, &[id], true);
-        }
+        let Some(tenant) = self.tenants.get_mut(id) else { return };
+        let changes_tier = std::mem::replace(&mut tenant.is_opportunistic, spec.opportunistic)
+            != spec.opportunistic;
+        let (node, cpu_node) = (tenant.node, tenant.cpu_node);
+        let queued = self.requests.iter().take_while(|_| changes_tier).filter(|(_, tracked)| {
+            tracked.request.tenant == id && matches!(tracked.state, State::Queued { .. })
+        });
+        queued
+            .map(|(id, _)| id)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.change_queue(now, id, Tier::Regular));
+        // A cap of zero pauses all of its work.
+        self.set_group(
+            now,
+            cpu_node,
+            TenantSpec { guarantee: 0.0, cap: spec.cap.filter(|&cap| cap == 0.0), ..spec },
+        );
+        self.set_group(now, node, spec);
     }
 
-    /// Has the queues look at tenants whose limits have changed, and perhaps forget their past.
-    pub(super) fn reconsider(&mut self, now: Time, ids: &[TenantId], afresh: bool) {
-        let busy: Vec<_> = ids.iter().filter(|&&id| self.tenants[id].requests > 0).collect();
-        for model in self.models.keys().filter(|_| !busy.is_empty()).collect::<Vec<_>>() {
-            for queue in &mut self.models[model].queues {
-                busy.iter().for_each(|&&id| queue.reconsider(id, &self.tenants[id], afresh));
-            }
-            self.pump(now, model);
+    pub fn set_membership(&mut self, now: Time, id: TenantId, membership: Membership) {
+        let Some(tenant) = self.tenants.get_mut(id) else { return };
+        tenant.door.bound = membership.hold_jobs_above.map(|bound| bound.as_secs_f64());
+        let parent =
+            membership.group.filter(|group| self.groups.contains(group)).unwrap_or(self.tree.root);
+        if self.tree.parent(tenant.node) != parent {
+            self.tree.move_to(tenant.node, parent);
+            self.wakes_at = Some(now);
         }
+        self.admit_jobs(now, id);
     }
 
     /// Its waiting requests are refused. Those that run may finish.
     pub fn remove_tenant(&mut self, now: Time, id: TenantId) {
+        self.set_membership(now, id, Membership::default());
         let Some(tenant) = self.tenants.get_mut(id) else { return };
         tenant.retired = true;
-        if tenant.requests == 0 {
-            self.tenants.remove(id);
-            return;
-        }
-        let waiting = self
-            .requests
-            .iter()
-            .filter(|(_, tracked)| tracked.request.tenant == id && tracked.attempts.is_empty());
-        for request in waiting.map(|(request, _)| request).collect::<Vec<_>>() {
-            self.refuse(now, request, Refusal::NoTenant);
+        let has_requests = tenant.requests > 0;
+        let all = self.requests.iter().take_while(|_| has_requests);
+        let waiting =
+            all.filter(|(_, tracked)| tracked.request.tenant == id && tracked.attempts.is_empty());
+        waiting
+            .map(|(id, _)| id)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.refuse(now, id, Refusal::NoTenant));
+        self.forget_tenant_if_done(id);
+    }
+
+    fn forget_tenant_if_done(&mut self, id: TenantId) {
+        if self.tenants[id].retired && self.tenants[id].requests == 0 {
+            self.tenants
+                .remove(id)
+                .iter()
+                .flat_map(|it| [it.node, it.cpu_node])
+                .for_each(|node| self.tree.remove(node));
         }
     }
 
-    /// The GPUs of the servers that take work.
-    pub fn gpus(&self) -> u32 {
-        let up = self.servers.values().filter(|server| server.health == Health::Up);
-        up.fold(0, |sum, server| sum.saturating_add(server.spec.gpus.max(1)))
+    pub fn add_group(&mut self, now: Time, spec: TenantSpec) -> NodeId {
+        self.groups.push(self.tree.add(Limits::new(now, spec, self.usual_slice)));
+        self.groups[self.groups.len() - 1]
     }
 
-    pub fn tenant_status(&self, now: Time, id: TenantId) -> TenantStatus {
-        let Some(tenant) = self.tenants.get(id) else { return TenantStatus::default() };
-        let mut status = TenantStatus {
-            gpus: tenant.gpus.at(now),
-            pools: tenant.pools_in_use(now),
-            running: tenant.running,
-            ..Default::default()
-        };
-        let queues = self
-            .models
-            .values()
-            .flat_map(|model| model.queues.iter().map(|queue| (model.pools, queue)));
-        for (pools, queue) in queues.take_while(|_| tenant.requests > 0) {
-            let Some(line) = queue.line(id).filter(|line| line.len() > 0) else { continue };
-            status.pools.0 |= (pools & queue.class.affinity.allowed).0;
-            status.waiting += line.len();
-            if let Some(first) =
-                line.first().filter(|first| now.since(first.since) >= status.queue_delay)
-            {
-                status.queue_delay = now.since(first.since);
-                status.waiting_for = self.reason_for_wait(now, first.id);
+    pub fn set_group(&mut self, now: Time, id: NodeId, spec: TenantSpec) {
+        if self.tree.limits(id).is_some_and(|limits| limits.whole != spec) {
+            self.tree.change_limits(id, |limits| limits.set(now, spec, limits.slice));
+            self.tree.move_to(id, self.tree.parent(id));
+            if self.tree.load(id).0 > 0 {
+                self.settle_all(now);
             }
         }
-        status
     }
 
-    /// Why a request has waited. Its tenant's limits come first, since an operator can change them.
-    pub(super) fn reason_for_wait(&self, now: Time, id: RequestId) -> Option<Wait> {
-        let tracked = self.requests.get(id)?;
-        let (why, tenant) = (tracked.waited_for?, &self.tenants[tracked.request.tenant]);
-        let was_capped =
-            tenant.capped_at.is_some_and(|at| at >= tracked.arrived && now.since(at) < CAP_LINGERS);
-        Some(match (why, tracked.state) {
-            (Wait::NoServer, _) | (_, State::Held | State::Running | State::Ended) => why,
-            _ if was_capped && tenant.is_held_to_share => Wait::Share,
-            _ if was_capped || tenant.spec.cap == Some(0.0) => Wait::Cap,
-            (Wait::FullWindows, _) if tenant.spec.opportunistic => Wait::SpareCapacity,
-            _ => why,
-        })
-    }
-
-    pub(super) fn shrink_guarantees(&mut self, now: Time) {
-        let wanted =
-            |tenant: &Tenant| if tenant.requests > 0 { tenant.spec.guarantee } else { 0.0 };
-        let total: f64 = self.tenants.values().map(wanted).sum();
-        if total > 0.0 {
-            let factor = (f64::from(self.gpus()) / total).min(1.0);
-            self.tenants.values_mut().for_each(|tenant| tenant.shrink_guarantee(now, factor));
+    /// Tenants that are still in it stand alone from now on.
+    pub fn remove_group(&mut self, id: NodeId) {
+        for tenant in self.tenants.values() {
+            if self.tree.parent(tenant.node) == id {
+                self.tree.move_to(tenant.node, self.tree.root);
+            }
         }
+        self.groups.retain(|&group| group != id);
+        self.tree.remove(id);
     }
 
-    /// Charges a new attempt its estimate.
-    pub(super) fn open_account(&mut self, now: Time, id: PermitId) {
-        let permit = &self.permits[id];
-        let (tenant, server) = (&mut self.tenants[permit.tenant], &mut self.servers[permit.server]);
-        tenant.running += 1;
-        tenant.has_overdraft |= permit.is_overdraft;
-        tenant.charge(now, &permit.charge, permit.charge.seconds);
-        server.opportunists += u32::from(permit.is_opportunistic);
-
-        let tenant = &self.tenants[permit.tenant];
-        let takes_it = server.right_of_way.is_none_or(|holder| {
-            holder.tenant == permit.tenant
-                || self.tenants[holder.tenant].yields_to(tenant, now, permit.charge.pool, 0)
-        });
-        if takes_it && !permit.is_opportunistic {
-            server.right_of_way =
-                Some(RightOfWay { tenant: permit.tenant, model: permit.model, permit: id });
-        }
-    }
-
-    /// Corrects the estimate by the time that the attempt was `executed` for, and returns its cost.
-    pub(super) fn close_account(
+    /// This scheduler's part, where several share the servers. `usual` is for those added later.
+    pub fn set_slices(
         &mut self,
         now: Time,
-        id: PermitId,
-        permit: &Permit,
-        outcome: Outcome,
-        executed: f64,
-    ) -> f64 {
-        let (tenant, server) = (&mut self.tenants[permit.tenant], &mut self.servers[permit.server]);
-        let estimate = permit.charge.seconds;
-        let ran = matches!(
-            outcome,
-            Outcome::Served | Outcome::Expired | Outcome::Failed | Outcome::Dropped
-        ) && !permit.stuck;
-        let crowding = (server.note_crowding(now) - permit.crowding)
-            / now.since(permit.load.mark.sent).max(1e-9);
-        server.overlap.add(now, if ran { executed } else { 0.0 }, crowding, server.spec.gpus);
-        let seconds = match outcome {
-            Outcome::Invalid | Outcome::Full | Outcome::Declined | Outcome::Unreachable => 0.0,
-            // A GPU does not stop in mid-batch.
-            Outcome::Dropped if ran && !permit.answering => estimate,
-            _ if ran => server.overlap.split(executed, Some(crowding)),
-            _ => estimate,
-        };
-        tenant.running -= 1;
-        tenant.has_overdraft &= !permit.is_overdraft;
-        tenant.charge(now, &permit.charge, seconds - estimate);
-        tenant.gpus.add(now, seconds);
-        server.gpus_in_use.add(now, seconds);
-        server.opportunists -= u32::from(permit.is_opportunistic);
-        server.right_of_way.take_if(|holder| holder.permit == id);
-        seconds
+        usual: Slice,
+        tenants: &[(TenantId, Slice)],
+        groups: &[(NodeId, Slice)],
+    ) {
+        self.usual_slice = usual;
+        let tenants =
+            tenants.iter().filter_map(|&(id, slice)| Some((self.tenants.get(id)?.node, slice)));
+        for (id, slice) in tenants.chain(groups.iter().copied()) {
+            self.tree.change_limits(id, |limits| limits.set(now, limits.whole, slice));
+        }
+        self.settle_all(now);
+    }
+
+    /// Shrinks guarantees that the servers cannot meet, and looks after held jobs.
+    pub(super) fn review_tenants(&mut self, now: Time) {
+        let guarantee = |node| self.tree.limits(node).map_or(0.0, |limits| limits.spec.guarantee);
+        let mut below = foldhash::HashMap::<NodeId, f64>::default();
+        for tenant in self.tenants.values().filter(|tenant| tenant.requests > 0) {
+            *below.entry(self.tree.parent(tenant.node)).or_default() += guarantee(tenant.node);
+        }
+        // A group's guarantee includes those of its tenants.
+        let total: f64 = below.into_iter().map(|(parent, sum)| sum.max(guarantee(parent))).sum();
+        let gpus = f64::from(self.gpus());
+        self.tree.credit = CREDIT * (gpus / 4.0).max(1.0);
+        for node in self
+            .tenants
+            .values()
+            .map(|tenant| tenant.node)
+            .chain(self.groups.iter().copied())
+            .filter(|_| total > 0.0)
+        {
+            self.tree.change_limits(node, |limits| {
+                limits.shrink_guarantee(now, (gpus / total).min(1.0))
+            });
+        }
+        let notable =
+            self.tenants.iter().filter(|(_, tenant)| tenant.retired || !tenant.door.is_idle());
+        for id in notable.map(|(id, _)| id).collect::<Vec<_>>() {
+            let wait = self.tenants[id].wait(now);
+            self.tenants[id].door.expire(now, wait);
+            self.admit_jobs(now, id);
+            self.forget_tenant_if_done(id);
+        }
     }
 }

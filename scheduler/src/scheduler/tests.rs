@@ -4,14 +4,7 @@ use std::time::Duration;
 
 use crate::*;
 
-const SERIAL: LaneSpec = LaneSpec {
-    max_batch: 8,
-    instances: 1,
-    execution: Execution::Serial,
-    queue_limit: None,
-    most_rows: None,
-    sequences: None,
-};
+const SERIAL: LaneSpec = LaneSpec::new(8, Execution::Serial);
 const STATEFUL: LaneSpec = LaneSpec {
     sequences: Some(SequenceSpec { slots: 1, idle_limit: Duration::from_secs(1) }),
     ..SERIAL
@@ -46,7 +39,9 @@ impl Rig {
     }
 
     fn step(&mut self, key: u8, start: bool, end: bool) -> RequestId {
-        self.submit(|request| request.step = Some(Step { key: [key].into(), start, end }))
+        self.submit(|request| {
+            request.step = Some(Step { key: [key].into(), start, end, stream: None })
+        })
     }
 
     fn events(&mut self) -> Vec<Event> {
@@ -96,29 +91,6 @@ fn priority_orders_a_callers_own_requests_and_jumps_nobody_else() {
         rig.finish(running, Outcome::Served);
         running = rig.dispatched();
         assert_eq!(running.request, ids[expected]);
-    }
-}
-
-#[test]
-fn a_plan_lets_a_large_request_pass_a_small_one_unless_that_is_urgent() {
-    for (priority, seconds, passes) in [(2, 60.0, true), (1, 60.0, false), (2, 0.1, false)] {
-        let mut rig = Rig::new(&[SERIAL, SERIAL]);
-        let occupy = |rig: &mut Rig, size: f64| {
-            [(); 2].map(|()| (rig.submit(|request| request.size = size), rig.dispatched()).1)
-        };
-        for size in [1.0, 4.0, 8.0].repeat(4) {
-            let running = occupy(&mut rig, size);
-            rig.wait(0.01 * size);
-            for dispatch in running {
-                rig.finish(dispatch, Outcome::Served);
-            }
-        }
-        let ([running, _], deadline) = (occupy(&mut rig, 1.0), Some(rig.now.plus(seconds)));
-        let small = rig.submit(|r| (r.size, r.priority, r.finish_by) = (1.0, priority, deadline));
-        let large = rig.submit(|r| (r.size, r.priority) = (8.0, 2));
-        rig.wait(0.005);
-        rig.finish(running, Outcome::Served);
-        assert_eq!(rig.dispatched().request, if passes { large } else { small });
     }
 }
 
@@ -260,7 +232,7 @@ fn only_a_sequence_without_a_slot_times_out() {
     let mut rig = Rig::new(&[STATEFUL]);
     let mut hurried = |key: u8, start| {
         rig.submit(|request| {
-            request.step = Some(Step { key: [key].into(), start, end: false });
+            request.step = Some(Step { key: [key].into(), start, end: false, stream: None });
             request.start_by = Some(Time(1));
         })
     };
@@ -284,7 +256,7 @@ fn a_server_that_leaves_during_a_first_step_takes_its_lane_along() {
     rig.finish(first, Outcome::Served);
     rig.wait(1.0);
     rig.scheduler.set_window_parts(rig.now, |_, _| 0.5);
-    assert!(rig.scheduler.models[rig.model].lanes.is_empty());
+    assert!(rig.scheduler.fleet.models[rig.model].lanes.is_empty());
 }
 
 #[test]
@@ -422,5 +394,5 @@ fn a_suspect_that_its_host_fails_is_tried_on_another() {
     let failed = rig.dispatched();
     assert_eq!(rig.finish(failed, Outcome::Failed), Verdict::Retry);
     let last = rig.dispatched();
-    assert!(last.on_trial && ![crashed.server, failed.server].contains(&last.server));
+    assert!(last.way == Way::Trial && ![crashed.server, failed.server].contains(&last.server));
 }

@@ -3,57 +3,56 @@
 //! A hung server cannot be told from a long inference, so overdue work is not cancelled. A second
 //! copy is sent elsewhere, and the first answer wins.
 
-use std::time::Duration;
-
 use super::{Permit, Scheduler, State};
-use crate::{Health, PermitId, Refusal, Time};
-
-pub const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
-/// No attempt is overdue before this many seconds: pauses shorter than that are common.
-pub const MIN_OVERDUE: f64 = 2.0;
-const OVERDUE_TIMES_PREDICTED: f64 = 8.0;
-const OVERDUE_TIMES_SLOWEST: f64 = 2.0;
+use crate::{
+    Health, PermitId, Refusal, Time,
+    tuning::{OVERDUE, STALLED_AFTER, SWEEP_EVERY},
+};
 
 impl Scheduler {
     pub(super) fn sweep(&mut self, now: Time) {
-        let young = now.plus(-SWEEP_INTERVAL.as_secs_f64());
-        let notable = |permit: &Permit| {
-            !permit.aborted
-                && (permit.load.mark.sent < young
-                    || self.servers[permit.server].health == Health::Silent)
-        };
-        for id in self
-            .permits
-            .iter()
-            .filter(|(_, permit)| notable(permit))
+        let notable = self.permits.iter().filter(|(_, permit)| {
+            let is_silent = || self.fleet.servers[permit.server].health == Health::Silent;
+            !permit.aborted && (now.since(permit.load.mark.sent) > SWEEP_EVERY || is_silent())
+        });
+        notable
             .map(|(id, _)| id)
             .collect::<Vec<_>>()
-        {
-            self.inspect(now, id);
-        }
+            .into_iter()
+            .for_each(|id| self.inspect(now, id));
         self.expire_sequences(now);
         self.run_trials(now);
-        self.forget_retired();
-        self.shrink_guarantees(now);
-        for id in self.models.keys().collect::<Vec<_>>() {
-            let model = &mut self.models[id];
-            model.level_queues();
-            model.queues.iter_mut().for_each(|queue| queue.prune(&self.tenants));
-            model.compare_lanes();
-            self.pump(now, id);
+        self.fleet.forget_retired();
+        self.review_tenants(now);
+        self.tree.level(now);
+        if self.queues.len() > self.backlog.len() + 4 * self.fleet.models.len() {
+            self.queues.retain(|_, queue| queue.all.requests > 0);
+            self.queue_ids.retain(|_, id| self.queues.contains_key(*id));
         }
+        self.settle_all(now);
     }
 
     fn inspect(&mut self, now: Time, id: PermitId) {
-        let permit = &self.permits[id];
-        let (request, server, age) =
-            (permit.request, permit.server, now.since(permit.load.mark.sent));
-        let silent = self.servers[server].health == Health::Silent;
-        let stuck = silent || self.is_overdue(now, permit);
-        let answering = permit.answering;
+        let Permit { request, server, load, answering, .. } = self.permits[id];
+        let (age, model) =
+            (now.since(load.mark.sent.max(self.resumed_at)), self.requests[request].request.model);
+        let slowest = self.fleet.models[model].slowest(now);
+        let lane = &mut self.fleet.models[model].lanes[server];
+        let (expected, silence) = (lane.expected(&load), now.since(lane.heard_at).min(age));
+        // Until the model has answered once, nothing is known about its usual time.
+        let is_overdue = slowest > 0.0
+            && !lane.is_streaming()
+            && age > OVERDUE.0.max(OVERDUE.1 * expected).max(OVERDUE.2 * slowest);
+        if !lane.is_stalled && silence > STALLED_AFTER.0.max(STALLED_AFTER.1 * expected) {
+            lane.is_stalled = true;
+            self.fleet.refresh(now, model, server);
+        }
+        let is_silent = |server| self.fleet.servers[server].health == Health::Silent;
+        let (silent, has_waited) = (is_silent(server), age > self.settings.hold.as_secs_f64());
+        let stuck = silent || is_overdue;
         self.permits[id].stuck |= stuck;
 
-        let tracked = &mut self.requests[request];
+        let tracked = &self.requests[request];
         if tracked.state == State::Ended {
             if stuck {
                 self.abort(id);
@@ -63,53 +62,23 @@ impl Scheduler {
         } else if silent && tracked.request.step.is_some() {
             self.refuse(now, request, Refusal::SequenceLost);
             self.abort(id);
-        } else if silent
-            && (answering || age > self.settings.hold.as_secs_f64())
-            && !tracked.request.repeatable
-        {
+        } else if silent && (answering || has_waited) && !tracked.request.repeatable {
             self.refuse(now, request, Refusal::ServerLost);
             self.abort(id);
         } else if stuck && tracked.request.repeatable && tracked.state == State::Running {
             let all_stuck =
                 tracked.attempts.iter().all(|&(attempt, _)| self.permits[attempt].stuck);
-            let all_silent =
-                tracked.attempts.iter().all(|&(_, on)| self.servers[on].health == Health::Silent);
+            let all_silent = tracked.attempts.iter().all(|&(_, on)| is_silent(on));
             let has_tries =
                 tracked.history.runs + (tracked.attempts.len() as u32) < self.settings.tries;
             // A request that hangs servers must not be walked through the pool.
             let may_copy = has_tries && tracked.attempts.len() < 2;
-            if all_silent && !may_copy && age > self.settings.hold.as_secs_f64() {
+            if all_silent && !may_copy && has_waited {
                 self.refuse(now, request, Refusal::ServerLost);
             } else if all_stuck && may_copy && (all_silent || self.has_other_lane(request)) {
-                let tracked = &mut self.requests[request];
-                for &(_, on) in &tracked.attempts {
-                    if !tracked.tried.contains(&on) {
-                        tracked.tried.push(on);
-                    }
-                }
-                match tracked.history.suspect_in {
-                    Some(origin) => {
-                        tracked.state = State::Held;
-                        self.quarantine(request, origin);
-                    }
-                    None => self.requeue(now, request),
-                }
+                self.requests[request].avoid(server);
+                self.try_again(now, request);
             }
         }
-    }
-
-    fn is_overdue(&self, now: Time, permit: &Permit) -> bool {
-        let age = now.since(permit.load.mark.sent);
-        let model = &self.models[permit.model];
-        let slowest = model.slowest(now);
-        // Until the model has answered once, nothing is known about its usual time.
-        age > MIN_OVERDUE.max(OVERDUE_TIMES_SLOWEST * slowest)
-            && slowest > 0.0
-            && model.position(permit.server).map(|position| &model.lanes[position]).is_some_and(
-                |lane| {
-                    !lane.is_streaming()
-                        && age > OVERDUE_TIMES_PREDICTED * lane.expected(&permit.load)
-                },
-            )
     }
 }

@@ -1,14 +1,17 @@
+//! The clock, the network, and the gateway's part between the scheduler and the servers.
+
 use std::collections::{BTreeMap, HashMap};
 
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use tidegate_scheduler::{
-    self as scheduler, Event, Health, ModelId, PermitId, Request, RequestId, Scheduler, ServerId,
-    TenantId, Time, Verdict,
+    self as scheduler, Dispatch, Event, Health, JobId, Membership, ModelId, PermitId, RequestId,
+    Scheduler, ServerId, TenantId, Time, Verdict, Way,
 };
 
 use super::{
-    Arrivals, Change, End, Outcome, Record, Scenario,
-    server::{Batch, Triton, Work},
+    Arrivals, Change, End, Outcome, Poison, Record, Scenario,
+    callers::Caller,
+    server::{Batch, Effect, Inner, Triton, Work},
     setup::add_server,
 };
 
@@ -21,47 +24,65 @@ const TICK: u64 = 1_000_000;
 /// Simulated seconds after the last arrival at which a request counts as waiting forever.
 const FOREVER: f64 = 3600.0;
 
-enum Happening {
+pub enum Happening {
+    Connect(usize),
     Send(usize),
     Abandon(RequestId),
-    /// Work reaches a server in one of its lives.
+    /// These two concern a server in one of its lives.
     Reach(usize, u32, Work),
-    Kick(usize),
-    Finish(usize, u32, Batch),
+    Inside(usize, u32, Inner),
     Reply(PermitId, scheduler::Outcome),
     Change(usize, Change),
     Probe(usize),
     Poll,
 }
 
-struct Engine<'a> {
-    scenario: &'a Scenario,
-    now: Time,
+pub struct Host<'a> {
+    id: ServerId,
+    pub triton: Triton<'a>,
+    rows_in_flight: u64,
+    /// Until when each direction of its connection is taken, so that nothing overtakes.
+    wire: [Time; 2],
+}
+
+pub struct Engine<'a> {
+    pub scenario: &'a Scenario,
+    pub now: Time,
     agenda: BTreeMap<(Time, u64), Happening>,
     planned: u64,
-    random: SmallRng,
+    pub random: SmallRng,
     /// Apart from `random`, so that every policy meets the same Poisson arrivals.
     jitter: SmallRng,
-    scheduler: Scheduler,
-    models: Vec<ModelId>,
-    tenants: Vec<TenantId>,
-    servers: Vec<(ServerId, Triton)>,
-    open: HashMap<RequestId, Record>,
+    pub scheduler: Scheduler,
+    pub models: Vec<ModelId>,
+    pub tenants: Vec<TenantId>,
+    pub servers: Vec<Host<'a>>,
+    indices: HashMap<ServerId, usize>,
+    pub callers: Vec<Caller>,
+    pub held: HashMap<JobId, usize>,
+    pub jobs_left: u32,
+    pub open: HashMap<RequestId, (Record, Work)>,
     /// Ordered, so that a crash breaks connections in the same order on every run.
     attempts: BTreeMap<PermitId, (RequestId, usize, u32)>,
-    in_flight: Vec<u64>,
-    outcome: Outcome,
+    pub outcome: Outcome,
 }
 
 pub fn run(scenario: &Scenario) -> Outcome {
     let mut engine = Engine::new(scenario);
-    while engine.is_sending() || !engine.open.is_empty() || !engine.attempts.is_empty() {
+    while engine.is_sending()
+        || engine.jobs_left > 0
+        || !engine.open.is_empty()
+        || !engine.attempts.is_empty()
+    {
         assert!(
             engine.seconds() < scenario.seconds + FOREVER,
             "{} requests wait forever",
             engine.open.len()
         );
-        let timer = engine.scheduler.poll_timeout().map(|at| Time(at.0.next_multiple_of(TICK)));
+        let timer = engine
+            .scheduler
+            .poll_timeout()
+            .map(|at| engine.awake_at(Time(at.0.next_multiple_of(TICK))));
         match engine.agenda.first_entry().filter(|next| timer.is_none_or(|at| next.key().0 < at)) {
             Some(next) => {
                 engine.now = next.key().0;
@@ -76,109 +97,140 @@ pub fn run(scenario: &Scenario) -> Outcome {
         engine.follow_decisions();
     }
     assert!(engine.scheduler.is_idle(), "capacity has leaked");
+    engine.outcome.gpus_at_end = engine.scheduler.gpus();
     engine.outcome
 }
 
 impl<'a> Engine<'a> {
     fn new(scenario: &'a Scenario) -> Engine<'a> {
         let (mut scheduler, now) = (Scheduler::new(scenario.settings), Time(0));
-        let models: Vec<_> = scenario.models.iter().map(|_| scheduler.add_model()).collect();
-        let servers = scenario.servers.iter().map(|server| {
-            let id = add_server(&mut scheduler, server, scenario.models.iter().zip(&models));
-            (id, Triton::new(*server, models.len()))
+        let groups: Vec<_> =
+            scenario.groups.iter().map(|(spec, _)| scheduler.add_group(now, *spec)).collect();
+        let tenants = scenario.tenants.iter().enumerate().map(|(index, &spec)| {
+            let (id, group) = (
+                scheduler.add_tenant(now, spec),
+                scenario.groups.iter().position(|it| it.1.contains(&index)),
+            );
+            let membership = Membership {
+                group: group.map(|it| groups[it]),
+                hold_jobs_above: scenario.hold_jobs_above,
+            };
+            scheduler.set_membership(now, id, membership);
+            id
         });
-        let servers: Vec<_> = servers.collect();
-        let tenants =
-            scenario.tenants.iter().map(|&spec| scheduler.add_tenant(now, spec)).collect();
-        let (agenda, planned, open, attempts) = Default::default();
-        let (in_flight, random) = (vec![0; servers.len()], SmallRng::seed_from_u64(scenario.seed));
-        let outcome = Outcome { most_in_flight: in_flight.clone(), ..Outcome::default() };
+        let host = |&spec| Host {
+            id: ServerId::default(),
+            triton: Triton::new(spec, &scenario.models),
+            rows_in_flight: 0,
+            wire: [now; 2],
+        };
+        let jobs = scenario
+            .clients
+            .iter()
+            .map(|it| if let Arrivals::Jobs { count, .. } = it.arrivals { count } else { 0 });
+        let (agenda, planned, indices, callers, held, open, attempts) = Default::default();
         let mut engine = Engine {
             scenario,
             now,
             agenda,
             planned,
-            random,
+            random: SmallRng::seed_from_u64(scenario.seed),
             jitter: SmallRng::seed_from_u64(!scenario.seed),
+            tenants: tenants.collect(),
+            models: scenario.models.iter().map(|_| scheduler.add_model()).collect(),
             scheduler,
-            models,
-            tenants,
-            servers,
+            servers: scenario.servers.iter().map(host).collect(),
+            indices,
+            callers,
+            held,
+            jobs_left: jobs.sum(),
             open,
             attempts,
-            in_flight,
-            outcome,
+            outcome: Outcome {
+                most_in_flight: vec![0; scenario.servers.len()],
+                jobs_finished: vec![0; scenario.clients.len()],
+                ..Outcome::default()
+            },
         };
-        for (index, clients) in scenario.clients.iter().enumerate() {
-            let (Arrivals::Closed(count, _) | Arrivals::Burst(count)) = clients.arrivals else {
-                engine.plan(clients.from, Happening::Send(index));
-                continue;
-            };
-            (0..count).for_each(|_| engine.plan(clients.from, Happening::Send(index)));
-        }
+        (0..scenario.servers.len()).for_each(|server| engine.join(server));
         scenario
             .changes
             .iter()
             .for_each(|&(at, server, change)| engine.plan(at, Happening::Change(server, change)));
+        (0..scenario.clients.len()).for_each(|clients| engine.start_callers(clients));
         engine.plan(STATISTICS_POLL, Happening::Poll);
         engine
     }
 
-    fn seconds(&self) -> f64 {
+    pub fn seconds(&self) -> f64 {
         self.now.since(Time(0))
     }
 
-    fn is_sending(&self) -> bool {
+    pub fn is_sending(&self) -> bool {
         self.seconds() <= self.scenario.seconds
     }
 
-    fn plan(&mut self, after: f64, happening: Happening) {
+    /// The first moment from `time` on at which the gateway runs.
+    fn awake_at(&self, time: Time) -> Time {
+        let pause =
+            self.scenario.pause.as_ref().filter(|pause| pause.contains(&time.since(Time(0))));
+        pause.map_or(time, |pause| Time(0).plus(pause.end))
+    }
+
+    pub fn plan(&mut self, after: f64, happening: Happening) {
+        self.plan_at(self.now.plus(after), happening);
+    }
+
+    fn plan_at(&mut self, at: Time, happening: Happening) {
         self.planned += 1;
-        self.agenda.insert((self.now.plus(after), self.planned), happening);
+        let is_outside = matches!(
+            happening,
+            Happening::Reach(..) | Happening::Inside(..) | Happening::Change(..)
+        );
+        self.agenda
+            .insert((if is_outside { at } else { self.awake_at(at) }, self.planned), happening);
     }
 
-    fn plan_send(&mut self, clients: usize, mean_pause: f64) {
-        let pause = -mean_pause * (1.0 - self.random.random::<f64>()).ln();
-        self.plan(pause, Happening::Send(clients));
-    }
-
-    /// Half a round trip, give or take a tenth.
-    fn one_way(&mut self, server: usize) -> f64 {
-        self.servers[server].1.spec.round_trip_ms / 2e3 * self.jitter.random_range(1.0..1.1)
+    /// It takes half a round trip, and up to a tenth more.
+    fn carry(&mut self, server: usize, happening: Happening) {
+        let host = &mut self.servers[server];
+        let arrives = self
+            .now
+            .plus(host.triton.spec.round_trip_ms / 2e3 * self.jitter.random_range(1.0..1.1));
+        let wire = &mut host.wire[usize::from(matches!(happening, Happening::Reply(..)))];
+        *wire = arrives.max(*wire);
+        let at = *wire;
+        self.plan_at(at, happening);
     }
 
     fn handle(&mut self, happening: Happening) {
         match happening {
-            Happening::Send(clients) if self.is_sending() => self.send(clients),
+            Happening::Connect(caller) => self.connect(caller),
+            Happening::Send(caller) => self.send(caller),
             Happening::Abandon(id) if self.open.contains_key(&id) => {
                 self.scheduler.handle_cancel(self.now, id);
                 self.end(id, End::Abandoned);
             }
-            Happening::Reach(server, life, work) if self.servers[server].1.life == life => {
-                self.reach(server, work)
+            Happening::Reach(server, life, work) if self.servers[server].triton.life == life => {
+                self.servers[server].triton.accept(self.now, work);
+                self.follow_server(server);
             }
-            Happening::Kick(server) => self.kick(server),
-            Happening::Finish(server, life, batch) if self.servers[server].1.life == life => {
-                self.servers[server].1.finish(self.now, &batch);
-                self.record_time(&batch);
-                batch
-                    .work
-                    .iter()
-                    .for_each(|work| self.reply(server, work.permit, scheduler::Outcome::Served));
-                self.kick(server);
+            Happening::Inside(server, life, inner) if self.servers[server].triton.life == life => {
+                self.servers[server].triton.handle(self.now, inner, &mut self.jitter);
+                self.follow_server(server);
             }
             Happening::Reply(permit, outcome) => self.finish(permit, outcome),
             Happening::Change(server, change) => self.change(server, change),
             Happening::Probe(server) => {
-                let health = match self.servers[server].1.fault {
+                let health = match self.servers[server].triton.fault {
                     Some(Change::Crash) => Health::Down,
                     Some(Change::Freeze) => Health::Silent,
                     _ => Health::Up,
                 };
-                self.scheduler.handle_health(self.now, self.servers[server].0, health);
+                self.scheduler.handle_health(self.now, self.servers[server].id, health);
             }
             Happening::Poll => {
-                for (id, triton) in &mut self.servers {
+                for Host { id, triton, .. } in &mut self.servers {
                     for (statistics, &model) in
                         triton.statistics.iter_mut().map(std::mem::take).zip(&self.models)
                     {
@@ -193,63 +245,38 @@ impl<'a> Engine<'a> {
         }
     }
 
-    fn send(&mut self, index: usize) {
-        let clients = &self.scenario.clients[index];
-        let (rows, is_poison) = (
-            self.random.random_range(clients.rows.clone()),
-            self.random.random_bool(clients.poison),
-        );
-        if let Arrivals::Poisson(rate) = clients.arrivals {
-            self.plan_send(index, 1.0 / rate);
-        }
-        if let Some(server) = clients.bypass {
-            return self.reach(
-                server,
-                Work { permit: None, model: clients.model, rows, is_poison, arrived: self.now },
-            );
-        }
-        let finish_by = clients.deadline_ms.map(|ms| self.now.plus(ms / 1e3));
-        let request = Request {
-            tenant: clients.tenant.map(|tenant| self.tenants[tenant]).unwrap_or_default(),
-            caller: index as u64,
-            finish_by,
-            affinity: clients.affinity,
-            ..Request::new(self.models[clients.model], rows)
-        };
-        let id = self.scheduler.handle_request(self.now, request);
-        self.open.insert(
-            id,
-            Record {
-                clients: index,
-                rows,
-                arrived: self.seconds(),
-                ended: 0.0,
-                end: End::Failed,
-                is_poison,
-                gpu_seconds: 0.0,
-            },
-        );
-        if self.random.random_bool(clients.abandon) {
-            let patience = self.random.random_range(0.0..0.1);
-            self.plan(patience, Happening::Abandon(id));
-        }
-    }
-
-    fn record_time(&mut self, batch: &Batch) {
-        let rows: u32 = batch.work.iter().map(|work| work.rows).sum();
-        for work in &batch.work {
-            let attempt = work.permit.and_then(|permit| self.attempts.get(&permit));
-            if let Some(record) = attempt.and_then(|(request, ..)| self.open.get_mut(request)) {
-                record.gpu_seconds += batch.seconds * f64::from(work.rows) / f64::from(rows);
+    fn follow_server(&mut self, server: usize) {
+        while let Some(effect) = self.servers[server].triton.effects.pop_front() {
+            match effect {
+                Effect::After(seconds, inner) => self.plan(
+                    seconds,
+                    Happening::Inside(server, self.servers[server].triton.life, inner),
+                ),
+                Effect::Ran(batch) => self.record(&batch),
+                Effect::Reply(work, outcome) => work
+                    .permit
+                    .into_iter()
+                    .for_each(|it| self.carry(server, Happening::Reply(it, outcome))),
+                Effect::Poisoned(Poison::BreaksGpu) => self.change(server, Change::BreakGpu),
+                Effect::Poisoned(Poison::Crashes) => {
+                    self.change(server, Change::Crash);
+                    self.plan(2.0, Happening::Change(server, Change::Recover));
+                }
             }
         }
     }
 
-    fn end(&mut self, id: RequestId, end: End) {
-        let record = self.open.remove(&id).expect("a request ended twice");
-        self.outcome.records.push(Record { ended: self.seconds(), end, ..record });
-        if let Arrivals::Closed(_, pause) = self.scenario.clients[record.clients].arrivals {
-            self.plan_send(record.clients, pause.max(1e-4));
+    /// The GPU's own record.
+    fn record(&mut self, batch: &Batch) {
+        let rows: u32 = batch.work.iter().map(|work| work.rows).sum();
+        for work in &batch.work {
+            self.outcome.queue_seconds += batch.began.since(work.arrived);
+            self.outcome.compute_seconds += self.now.since(batch.began);
+            let attempt = work.permit.and_then(|permit| self.attempts.get(&permit));
+            if let Some((record, _)) = attempt.and_then(|(request, ..)| self.open.get_mut(request))
+            {
+                record.gpu_seconds += batch.gpu_seconds * f64::from(work.rows) / f64::from(rows);
+            }
         }
     }
 
@@ -258,81 +285,40 @@ impl<'a> Engine<'a> {
             match event {
                 Event::Refuse { request, why, .. } => self.end(request, End::Refused(why)),
                 Event::Abort { permit, .. } => self.finish(permit, scheduler::Outcome::Dropped),
-                Event::Dispatch(dispatch) => {
-                    let record = *self
-                        .open
-                        .get(&dispatch.request)
-                        .expect("a request was dispatched after its end");
-                    let found = self.servers.binary_search_by_key(&dispatch.server, |(id, _)| *id);
-                    let server = found.expect("ids are in the order of their servers");
-                    self.attempts.insert(dispatch.permit, (dispatch.request, server, record.rows));
-                    self.in_flight[server] += u64::from(record.rows);
-                    self.outcome.most_in_flight[server] =
-                        self.outcome.most_in_flight[server].max(self.in_flight[server]);
-                    self.outcome.migrations += u64::from(dispatch.migrated);
-                    self.outcome.rescues += u64::from(dispatch.rescue);
-                    let model = self.scenario.clients[record.clients].model;
-                    let work = Work {
-                        permit: Some(dispatch.permit),
-                        model,
-                        rows: record.rows,
-                        is_poison: record.is_poison,
-                        arrived: self.now,
-                    };
-                    let (delay, life) = (self.one_way(server), self.servers[server].1.life);
-                    self.plan(delay, Happening::Reach(server, life, work));
-                }
+                Event::Admit(job) => self
+                    .held
+                    .remove(&job)
+                    .into_iter()
+                    .for_each(|caller| self.plan(0.0, Happening::Send(caller))),
+                Event::Dispatch(dispatch) => self.dispatch(dispatch),
             }
         }
     }
 
-    fn reach(&mut self, server: usize, work: Work) {
-        match self.servers[server].1.fault {
-            Some(Change::Crash) => self.reply(server, work.permit, scheduler::Outcome::Unreachable),
-            Some(Change::FailFast) => self.reply(server, work.permit, scheduler::Outcome::Failed),
-            _ => {
-                self.servers[server].1.accept(Work { arrived: self.now, ..work });
-                self.kick(server);
-            }
-        }
-    }
-
-    fn kick(&mut self, server: usize) {
-        loop {
-            let triton = &mut self.servers[server].1;
-            match (triton.start(self.now, &self.scenario.models), triton.life) {
-                (Ok(batch), _) if batch.work.iter().any(|work| work.is_poison) => {
-                    self.change(server, Change::Crash);
-                    return self.plan(2.0, Happening::Change(server, Change::Recover));
-                }
-                (Ok(mut batch), life) => {
-                    if triton.spec.overhead_ms > 0.0 {
-                        batch.seconds +=
-                            triton.spec.overhead_ms / 1e3 * self.jitter.random_range(0.75..1.25);
-                    }
-                    self.plan(batch.seconds, Happening::Finish(server, life, batch))
-                }
-                (Err(Some(at)), _) => {
-                    return self.plan(at.since(self.now) + 1e-9, Happening::Kick(server));
-                }
-                (Err(None), _) => return,
-            }
-        }
-    }
-
-    fn reply(&mut self, server: usize, permit: Option<PermitId>, outcome: scheduler::Outcome) {
-        let delay = self.one_way(server);
-        permit.into_iter().for_each(|permit| self.plan(delay, Happening::Reply(permit, outcome)));
+    fn dispatch(&mut self, Dispatch { request, permit, server, way, rescue, .. }: Dispatch) {
+        let (_, work) = *self.open.get(&request).expect("a request was dispatched after its end");
+        let server = self.indices[&server];
+        self.attempts.insert(permit, (request, server, work.rows));
+        let (host, most) = (&mut self.servers[server], &mut self.outcome.most_in_flight[server]);
+        host.rows_in_flight += u64::from(work.rows);
+        *most = host.rows_in_flight.max(*most);
+        self.outcome.migrations += u64::from(way == Way::Migration);
+        self.outcome.rescues += u64::from(rescue);
+        let life = host.triton.life;
+        self.carry(server, Happening::Reach(server, life, Work { permit: Some(permit), ..work }));
+        self.scheduler.handle_written(self.now, permit);
     }
 
     fn finish(&mut self, permit: PermitId, outcome: scheduler::Outcome) {
         let Some((request, server, rows)) = self.attempts.remove(&permit) else { return };
-        self.in_flight[server] -= u64::from(rows);
+        self.servers[server].rows_in_flight -= u64::from(rows);
         if matches!(outcome, scheduler::Outcome::Crashed | scheduler::Outcome::Unreachable) {
-            self.scheduler.handle_health(self.now, self.servers[server].0, Health::Down);
+            self.scheduler.handle_health(self.now, self.servers[server].id, Health::Down);
             self.plan(PROBE, Happening::Probe(server));
         }
-        if self.scheduler.handle_finish(self.now, permit, outcome) == Verdict::Deliver {
+        let (verdict, billed) = self.scheduler.handle_finish_with_cost(self.now, permit, outcome);
+        self.open.entry(request).and_modify(|(record, _)| record.billed += billed);
+        if verdict == Verdict::Deliver {
             self.end(
                 request,
                 if outcome == scheduler::Outcome::Served {
@@ -344,30 +330,40 @@ impl<'a> Engine<'a> {
         }
     }
 
+    fn join(&mut self, server: usize) {
+        let host = &mut self.servers[server];
+        self.scheduler.remove_server(self.now, host.id);
+        host.id = add_server(
+            &mut self.scheduler,
+            self.now,
+            &host.triton.spec,
+            &self.scenario.models,
+            &self.models,
+        );
+        self.indices.insert(host.id, server);
+    }
+
     fn change(&mut self, server: usize, change: Change) {
-        let triton = &mut self.servers[server].1;
+        let triton = &mut self.servers[server].triton;
         match change {
             Change::Speed(speed) => triton.spec.speed = speed,
             Change::Recover => triton.fault = None,
+            Change::Leave => self.scheduler.remove_server(self.now, self.servers[server].id),
+            Change::Join => self.join(server),
             Change::Crash => {
                 triton.crash();
-                self.outcome.crashes += 1;
-                let victims: Vec<_> = self
-                    .attempts
-                    .iter()
-                    .filter(|(_, attempt)| attempt.1 == server)
-                    .map(|(&permit, _)| permit)
-                    .collect();
-                victims.into_iter().for_each(|permit| {
-                    self.reply(server, Some(permit), scheduler::Outcome::Crashed)
-                });
+                let victims = self.attempts.iter().filter(|(_, attempt)| attempt.1 == server);
+                for permit in victims.map(|(&permit, _)| permit).collect::<Vec<_>>() {
+                    self.carry(server, Happening::Reply(permit, scheduler::Outcome::Crashed));
+                }
             }
             fault => triton.fault = Some(fault),
         }
+        self.outcome.crashes += u64::from(matches!(change, Change::Crash | Change::BreakGpu));
         self.plan(
             PROBE + if change == Change::Freeze { PROBE_TIMEOUT } else { 0.0 },
             Happening::Probe(server),
         );
-        self.plan(0.0, Happening::Kick(server));
+        self.plan(0.0, Happening::Inside(server, self.servers[server].triton.life, Inner::Look));
     }
 }

@@ -1,11 +1,15 @@
 //! A deterministic simulation: the real scheduler between modelled clients and servers.
 //! It panics if a request ends twice, never ends, or leaves capacity behind.
 
+mod callers;
 mod engine;
 mod server;
 mod setup;
 
-use std::ops::RangeInclusive;
+use std::{
+    ops::{Range, RangeInclusive},
+    time::Duration,
+};
 
 pub use engine::run;
 use tidegate_scheduler::{Affinity, Refusal, Settings, TenantSpec};
@@ -17,6 +21,11 @@ pub struct Scenario {
     pub servers: Vec<Server>,
     pub clients: Vec<Clients>,
     pub tenants: Vec<TenantSpec>,
+    /// Each with the indices of its tenants.
+    pub groups: Vec<(TenantSpec, Vec<usize>)>,
+    pub hold_jobs_above: Option<Duration>,
+    /// The seconds in which the gateway stands still.
+    pub pause: Option<Range<f64>>,
     /// At this second, this server changes.
     pub changes: Vec<(f64, usize, Change)>,
     /// Clients send for this long. The run lasts until all is answered.
@@ -24,7 +33,7 @@ pub struct Scenario {
     pub seed: u64,
 }
 
-/// A batch takes `(fixed_ms + row_ms * rows) / speed`.
+/// A batch takes `(fixed_ms + row_ms * rows * width) / speed`.
 #[derive(Clone, Copy, Debug)]
 pub struct Model {
     pub fixed_ms: f64,
@@ -32,6 +41,13 @@ pub struct Model {
     pub max_batch: u32,
     /// How long a short batch is held back. `None` means no batching.
     pub delay_ms: Option<f64>,
+    /// Batches of these sizes are not held back.
+    pub preferred: &'static [u32],
+    /// On each GPU.
+    pub instances: u32,
+    /// The sequences that a server can hold, if it keeps state.
+    pub slots: Option<u32>,
+    pub on_cpu: bool,
 }
 
 /// It holds every model, and each GPU runs one batch at a time.
@@ -41,8 +57,10 @@ pub struct Server {
     pub speed: f64,
     pub gpus: u32,
     pub round_trip_ms: f64,
-    /// What the server adds to each batch whatever its GPU, give or take a quarter.
+    /// What an instance spends on each batch off the GPU, give or take a quarter.
     pub overhead_ms: f64,
+    /// Batches on one GPU alternate in slices of this length, as CUDA streams do. `None` runs each whole.
+    pub slice_ms: Option<f64>,
     pub has_statistics: bool,
     pub has_config: bool,
     pub fixed_window: Option<u32>,
@@ -51,17 +69,25 @@ pub struct Server {
 #[derive(Clone, Debug)]
 pub struct Clients {
     pub model: usize,
-    /// An index into the scenario's tenants. Each group of clients is one source address.
+    /// An index into the scenario's tenants.
     pub tenant: Option<usize>,
+    /// The group whose source address they have, if not their own.
+    pub address: Option<usize>,
     /// The second at which they begin.
     pub from: f64,
     pub arrivals: Arrivals,
     pub rows: RangeInclusive<u32>,
+    pub widths: RangeInclusive<u32>,
+    pub priority: u64,
+    /// Each caller sends sequences of this length, perhaps without waiting for replies.
+    pub steps: Option<u32>,
+    pub is_pipelined: bool,
+    pub is_repeatable: bool,
     pub deadline_ms: Option<f64>,
     pub affinity: Affinity,
-    /// Shares of requests that are abandoned, and that crash their server.
+    /// Shares of requests that are abandoned, and that harm their server.
     pub abandon: f64,
-    pub poison: f64,
+    pub poison: Option<(Poison, f64)>,
     /// Send straight to this server, unseen by the scheduler.
     pub bypass: Option<usize>,
 }
@@ -72,6 +98,18 @@ pub enum Arrivals {
     Closed(u32, f64),
     Poisson(f64),
     Burst(u32),
+    /// They start within so many seconds, send one request after another, and die at a failure.
+    Jobs {
+        count: u32,
+        within: f64,
+        requests: u32,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Poison {
+    Crashes,
+    BreaksGpu,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -81,7 +119,12 @@ pub enum Change {
     Freeze,
     HangGpu,
     FailFast,
+    /// A sticky CUDA error.
+    BreakGpu,
     Recover,
+    /// These two are of the configuration.
+    Leave,
+    Join,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -95,6 +138,7 @@ pub enum End {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Record {
     pub clients: usize,
+    pub caller: usize,
     pub rows: u32,
     pub arrived: f64,
     pub ended: f64,
@@ -102,6 +146,8 @@ pub struct Record {
     pub is_poison: bool,
     /// Its part, by rows, of the batches that it ran in.
     pub gpu_seconds: f64,
+    /// What the scheduler made of that.
+    pub billed: f64,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -109,14 +155,31 @@ pub struct Outcome {
     pub records: Vec<Record>,
     pub migrations: u64,
     pub rescues: u64,
+    /// With broken GPUs.
     pub crashes: u64,
+    pub gpus_at_end: u32,
+    /// For each group of clients.
+    pub jobs_finished: Vec<u32>,
+    /// Of all requests, as Triton counts them.
+    pub queue_seconds: f64,
+    pub compute_seconds: f64,
     /// The most rows that were ever on their way to or in each server.
     pub most_in_flight: Vec<u64>,
 }
 
 impl Model {
     pub fn batched(fixed_ms: f64, row_ms: f64, max_batch: u32) -> Model {
-        Model { fixed_ms, row_ms, max_batch, delay_ms: Some(0.0) }
+        let (preferred, slots, on_cpu) = Default::default();
+        Model {
+            fixed_ms,
+            row_ms,
+            max_batch,
+            delay_ms: Some(0.0),
+            preferred,
+            instances: 1,
+            slots,
+            on_cpu,
+        }
     }
 
     pub fn seconds(&self, rows: u32) -> f64 {
@@ -132,6 +195,7 @@ impl Server {
             gpus: 1,
             round_trip_ms: 0.4,
             overhead_ms: 0.0,
+            slice_ms: None,
             has_statistics: true,
             has_config: true,
             fixed_window: None,
@@ -144,13 +208,19 @@ impl Clients {
         Clients {
             model: 0,
             tenant: None,
+            address: None,
             from: 0.0,
             arrivals,
             rows,
+            widths: 1..=1,
+            priority: u64::MAX,
+            steps: None,
+            is_pipelined: false,
+            is_repeatable: true,
             deadline_ms: None,
             affinity: Affinity::ANY,
             abandon: 0.0,
-            poison: 0.0,
+            poison: None,
             bypass: None,
         }
     }
@@ -165,19 +235,19 @@ pub fn latency_ms<'a>(records: impl Iterator<Item = &'a Record>, percentile: f64
 }
 
 impl Outcome {
-    pub fn served(&self, during: std::ops::Range<f64>) -> impl Iterator<Item = &Record> {
+    pub fn served(&self, during: Range<f64>) -> impl Iterator<Item = &Record> {
         self.records.iter().filter(move |record| {
             matches!(record.end, End::Served { .. }) && during.contains(&record.ended)
         })
     }
 
-    pub fn rows_per_second(&self, during: std::ops::Range<f64>) -> f64 {
+    pub fn rows_per_second(&self, during: Range<f64>) -> f64 {
         self.served(during.clone()).map(|record| f64::from(record.rows)).sum::<f64>()
             / (during.end - during.start)
     }
 
     /// The GPUs that one group of clients used, by the servers' own record.
-    pub fn gpus(&self, clients: usize, during: std::ops::Range<f64>) -> f64 {
+    pub fn gpus(&self, clients: usize, during: Range<f64>) -> f64 {
         let own = self.served(during.clone()).filter(|record| record.clients == clients);
         own.map(|record| record.gpu_seconds).sum::<f64>() / (during.end - during.start)
     }
@@ -187,7 +257,7 @@ impl Outcome {
     }
 
     /// The share of rows that one server served.
-    pub fn share(&self, server: usize, during: std::ops::Range<f64>) -> f64 {
+    pub fn share(&self, server: usize, during: Range<f64>) -> f64 {
         let own = self.served(during.clone()).filter(|record| record.end == End::Served { server });
         own.map(|record| f64::from(record.rows)).sum::<f64>()
             / self.served(during).map(|record| f64::from(record.rows)).sum::<f64>()

@@ -3,41 +3,42 @@
 use std::time::Duration;
 
 use tidegate_scheduler::{
-    Execution, Health, LaneSpec, ModelId, Scheduler, ServerId, ServerSpec, Time,
+    Execution, Health, LaneSpec, ModelId, Scheduler, SequenceSpec, ServerId, ServerSpec, Time,
 };
 
 use super::{Model, Server};
 
-pub fn add_server<'a>(
+pub fn add_server(
     scheduler: &mut Scheduler,
+    now: Time,
     server: &Server,
-    models: impl Iterator<Item = (&'a Model, &'a ModelId)>,
+    models: &[Model],
+    ids: &[ModelId],
 ) -> ServerId {
-    let (Server { pool, gpus, fixed_window, .. }, now) = (*server, Time(0));
+    let Server { pool, gpus, fixed_window, .. } = *server;
     let id = scheduler.add_server(ServerSpec { pool, gpus, fixed_window });
-    for (model, &model_id) in models {
+    scheduler.handle_round_trip(id, Duration::from_secs_f64(server.round_trip_ms / 1e3));
+    for (model, &model_id) in models.iter().zip(ids) {
         scheduler.set_lane(now, id, model_id, Some(lane(server, model)));
     }
-    scheduler.handle_round_trip(now, id, Duration::from_secs_f64(server.round_trip_ms / 1e3));
     scheduler.handle_health(now, id, Health::Up);
     id
 }
 
 fn lane(server: &Server, model: &Model) -> LaneSpec {
+    if !server.has_config {
+        return LaneSpec::new(model.max_batch, Execution::Opaque);
+    }
     let batched = |ms: f64| Execution::Batched {
         rows: model.max_batch,
         delay: Duration::from_secs_f64(ms / 1e3),
     };
-    let (execution, instances) = match server.has_config {
-        true => (model.delay_ms.map_or(Execution::Serial, batched), server.gpus),
-        false => (Execution::Opaque, 1),
-    };
     LaneSpec {
-        max_batch: model.max_batch,
-        instances,
-        execution,
-        queue_limit: None,
-        most_rows: None,
-        sequences: None,
+        instances: model.instances * server.gpus,
+        sequences: model
+            .slots
+            .map(|slots| SequenceSpec { slots, idle_limit: Duration::from_secs(5) }),
+        on_cpu: model.on_cpu,
+        ..LaneSpec::new(model.max_batch, model.delay_ms.map_or(Execution::Serial, batched))
     }
 }

@@ -4,12 +4,20 @@
 use std::time::Duration;
 
 use proptest::{collection::vec, option, prelude::*, sample::select, test_runner::RngSeed};
-use testbed::sim::{Arrivals, Change, Clients, End, Model, Scenario, Server, run};
+use testbed::sim::{Arrivals, Change, Clients, End, Model, Poison, Scenario, Server, run};
 use tidegate_scheduler::{Affinity, Policy, Pools, Settings, TenantSpec};
 
 fn model() -> impl Strategy<Value = Model> {
-    (0.0..20.0, 0.1..3.0, 8..200u32, option::of(select(vec![0.0, 0.0, 5.0]))).prop_map(
-        |(fixed_ms, row_ms, max_batch, delay_ms)| Model { fixed_ms, row_ms, max_batch, delay_ms },
+    let delay = option::of(select(vec![0.0, 0.0, 5.0]));
+    (0.0..20.0, 0.1..3.0, 8..200u32, delay, 1..3u32, proptest::bool::weighted(0.1)).prop_map(
+        |(fixed_ms, row_ms, max_batch, delay_ms, instances, on_cpu)| Model {
+            delay_ms,
+            instances,
+            on_cpu,
+            preferred: &[8],
+            slots: Some(4),
+            ..Model::batched(fixed_ms, row_ms, max_batch)
+        },
     )
 }
 
@@ -30,6 +38,7 @@ fn server() -> impl Strategy<Value = Server> {
                     gpus,
                     round_trip_ms,
                     overhead_ms: 0.1,
+                    slice_ms: None,
                     has_statistics,
                     has_config,
                     fixed_window,
@@ -43,6 +52,7 @@ fn clients() -> impl Strategy<Value = Clients> {
         (1..30u32).prop_map(|count| Arrivals::Closed(count, 0.1)),
         (1.0..100.0).prop_map(Arrivals::Poisson),
         (1..200u32).prop_map(Arrivals::Burst),
+        (1..30u32).prop_map(|count| Arrivals::Jobs { count, within: 1.0, requests: 3 }),
     ];
     let affinity = (1..4u64, 1..4u64).prop_map(|(allowed, preferred)| Affinity {
         allowed: Pools(allowed),
@@ -55,19 +65,37 @@ fn clients() -> impl Strategy<Value = Clients> {
         option::of(5.0..3000.0),
         affinity,
         select(vec![0.0, 0.2]),
-        select(vec![0.0, 0.0, 0.005]),
+        option::weighted(0.3, Just((Poison::Crashes, 0.005))),
+        (1..3u32, 1..3u64, option::weighted(0.3, 1..6u32), any::<bool>()),
     )
-        .prop_map(|((model, tenant), arrivals, deadline_ms, affinity, abandon, poison)| {
-            Clients {
-                model,
-                tenant,
+        .prop_map(
+            |(
+                (model, tenant),
+                arrivals,
                 deadline_ms,
                 affinity,
                 abandon,
                 poison,
-                ..Clients::new(arrivals, 1..=8)
-            }
-        })
+                (width, priority, steps, flag),
+            )| {
+                // Only a closed loop ends its sequences.
+                let steps = steps.filter(|_| matches!(arrivals, Arrivals::Closed(..)));
+                Clients {
+                    model,
+                    tenant,
+                    deadline_ms,
+                    affinity,
+                    abandon,
+                    poison,
+                    widths: 1..=width,
+                    priority: if steps.is_some() { 1 } else { priority },
+                    steps,
+                    is_pipelined: flag,
+                    is_repeatable: !flag || abandon == 0.0,
+                    ..Clients::new(arrivals, 1..=8)
+                }
+            },
+        )
 }
 
 fn tenant() -> impl Strategy<Value = TenantSpec> {
@@ -81,12 +109,14 @@ fn tenant() -> impl Strategy<Value = TenantSpec> {
     )
 }
 
-fn any_scenario() -> impl Strategy<Value = Scenario> {
+fn scenario() -> impl Strategy<Value = Scenario> {
     let change = select(vec![
         Change::Crash,
         Change::Freeze,
         Change::HangGpu,
         Change::FailFast,
+        Change::BreakGpu,
+        Change::Leave,
         Change::Speed(0.1),
     ]);
     let faults = vec((0.0..4.0, 0.1..6.0, 0..100usize, change), 0..5);
@@ -103,14 +133,18 @@ fn any_scenario() -> impl Strategy<Value = Scenario> {
         faults,
         policy,
         any::<u64>(),
-        vec(tenant(), 3),
+        vec(tenant(), 4),
         0..3u64,
     )
         .prop_map(|(models, servers, clients, faults, policy, seed, tenants, exempt)| {
             let changes = faults.into_iter().flat_map(|(at, lasts, server, change)| {
                 [
                     (at, server % servers.len(), change),
-                    (at + lasts, server % servers.len(), Change::Recover),
+                    (
+                        at + lasts,
+                        server % servers.len(),
+                        if change == Change::Leave { Change::Join } else { Change::Recover },
+                    ),
                 ]
             });
             let settings = Settings { policy, exempt: Pools(exempt), ..Settings::default() };
@@ -120,31 +154,14 @@ fn any_scenario() -> impl Strategy<Value = Scenario> {
                 models,
                 servers,
                 clients,
+                groups: vec![(TenantSpec { opportunistic: false, ..tenants[3] }, vec![0, 1])],
+                hold_jobs_above: (seed % 2 == 0).then_some(Duration::from_millis(200)),
+                pause: None,
                 tenants,
                 seconds: 4.0,
                 seed,
             }
         })
-}
-
-/// Half of the scenarios are made such that short lines are planned, which chance rarely allows.
-fn scenario() -> impl Strategy<Value = Scenario> {
-    (any_scenario(), any::<bool>()).prop_map(|(mut scenario, is_planned)| {
-        if is_planned {
-            scenario.settings.policy = Policy::EarliestFinish;
-            for server in &mut scenario.servers {
-                *server = Server {
-                    pool: server.pool,
-                    fixed_window: server.fixed_window,
-                    ..Server::new(server.speed)
-                };
-            }
-            for clients in &mut scenario.clients {
-                (clients.model, clients.affinity.preferred) = (0, Pools::ALL);
-            }
-        }
-        scenario
-    })
 }
 
 proptest! {
@@ -168,7 +185,7 @@ proptest! {
         scenario.changes.clear();
         scenario.seconds = 1.0;
         for clients in &mut scenario.clients {
-            (clients.deadline_ms, clients.abandon, clients.poison, clients.affinity.allowed) = (None, 0.0, 0.0, Pools::ALL);
+            (clients.deadline_ms, clients.abandon, clients.poison, clients.affinity.allowed) = (None, 0.0, None, Pools::ALL);
         }
         let outcome = run(&scenario);
         prop_assert_eq!(outcome.served(0.0..f64::MAX).count(), outcome.records.len());

@@ -1,8 +1,10 @@
 //! One binary for all of the testbed's tests, since each costs a link.
 
+mod faults;
 mod invariants;
+mod jobs;
 mod limits;
-mod planning;
+mod pools;
 mod runs;
 mod scheduling;
 mod sharing;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use testbed::sim::{Arrivals::*, Change, Clients, End, Model, Scenario, Server, run};
+use testbed::sim::{Arrivals::*, Change, Clients, End, Model, Poison, Scenario, Server, run};
 use tidegate_scheduler::{Affinity, Policy, Pools, Refusal};
 
 pub fn scenario(model: Model, speeds: &[f64], clients: Clients, seconds: f64) -> Scenario {
@@ -294,7 +294,9 @@ fn a_poison_request_kills_two_servers_and_no_other_request() {
         Clients::new(Closed(40, 0.0), 4..=4),
         5.0,
     );
-    scenario.clients.push(Clients { poison: 1.0, ..Clients::new(Burst(1), 4..=4) });
+    scenario
+        .clients
+        .push(Clients { poison: Some((Poison::Crashes, 1.0)), ..Clients::new(Burst(1), 4..=4) });
     let outcome = run(&scenario);
     let failed: Vec<_> =
         outcome.records.iter().filter(|record| !matches!(record.end, End::Served { .. })).collect();

@@ -20,7 +20,7 @@ use tidegate_protos::{
 };
 use tokio::time::sleep;
 
-use crate::upstream::{Chunks, Pending, Probed, Replies, Rpc, Streamed, Upstream};
+use crate::upstream::{Chunks, Messages, Pending, Probed, Replies, Rpc, Streamed, Upstream};
 
 /// What it does with an inference.
 #[derive(Clone)]
@@ -193,10 +193,26 @@ impl Upstream for Server {
         })
     }
 
-    /// The first reply comes as the script says, and the connection is then lost.
-    fn stream(&self, call: Rpc) -> Pending<'_, Replies> {
+    /// A lone request gets a first reply as the script says, and the connection is then lost.
+    /// Several are each taken as they come, and answered in order.
+    fn stream(&self, call: Rpc, more: Option<Messages>) -> Pending<'_, Replies> {
         Box::pin(async move {
             self.connect()?;
+            if let Some(more) = more {
+                let (server, Rpc { path, headers, framed, reply_limit }) = (self.clone(), call);
+                let each = stream::iter([framed]).chain(more).map(move |framed| {
+                    let (server, call) = (
+                        server.clone(),
+                        Rpc { path, headers: headers.clone(), framed, reply_limit },
+                    );
+                    async move {
+                        Ok(Streamed::Message(
+                            streamed(server.infer(&call).await?).encode_to_vec().into(),
+                        ))
+                    }
+                });
+                return Ok(each.buffered(1024).boxed());
+            }
             let first =
                 Streamed::Message(streamed(self.infer(&call).await?).encode_to_vec().into());
             Ok(stream::iter([Ok(first), Err(CallError::Broken("reset".into()))]).boxed())

@@ -34,6 +34,7 @@ pub struct File {
     pub trace: Trace,
     pub admin: Admin,
     pub issuers: Tables<Issuer>,
+    pub groups: Tables<Group>,
     pub tenants: Tables<Tenant>,
     pub replicas: Option<Replicas>,
     pub telemetry: Telemetry,
@@ -109,8 +110,18 @@ pub struct Tenant {
     pub guarantee: Option<Spanned<f64>>,
     pub cap: Option<Spanned<f64>>,
     pub opportunistic: bool,
+    pub group: Option<Spanned<String>>,
+    pub hold_jobs_above: Option<Span>,
     pub admit_below: Option<Span>,
     pub connections: Option<NonZeroU32>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table such as [groups.cms]")]
+pub struct Group {
+    pub weight: Option<Spanned<f64>>,
+    pub guarantee: Option<Spanned<f64>>,
+    pub cap: Option<Spanned<f64>>,
 }
 
 #[derive(Deserialize)]
@@ -190,6 +201,7 @@ pub struct Model {
 pub struct Scheduling {
     pub policy: Option<PolicyName>,
     pub hold: Option<Span>,
+    pub hold_jobs_above: Option<Span>,
     pub tries: Option<NonZeroU32>,
     pub migrate_after: Option<Span>,
 }

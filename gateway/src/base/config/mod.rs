@@ -58,6 +58,9 @@ pub struct Source {
 pub struct Config {
     pub endpoints: Vec<Endpoint>,
     pub admin: Endpoint,
+    pub groups: tenants::Groups,
+    /// For tenants that do not say.
+    pub hold_jobs_above: Option<Duration>,
     /// A warning for each `ca` that has been emptied or deleted, and so trusts nobody.
     pub withdrawn_cas: Vec<String>,
     /// The path, and whether the file names it.
@@ -201,6 +204,10 @@ impl Config {
             }
             None => self.tenant(name),
         }
+    }
+
+    pub fn group_of(&self, tenant: &str) -> Option<&String> {
+        self.rules_for(tenant)?.group.as_ref()
     }
 
     pub fn rule(&self, model: &str) -> ModelRule {

@@ -74,7 +74,8 @@ pub fn resolve(
                 .fold(0, |bits, pool| bits | u64::from(pool.is_exempt) << pool.index),
         ),
     };
-    let (tenants, grants) = resolver.tenants(file.tenants, file.issuers, file.control)?;
+    let groups = resolver.groups(file.groups)?;
+    let (tenants, grants) = resolver.tenants(&groups, file.tenants, file.issuers, file.control)?;
     let endpoints =
         resolver.endpoints(file.endpoints, grants.as_ref().map_or(&[], |_| &tenants))?;
     let default_state = match &source.config {
@@ -91,6 +92,8 @@ pub fn resolve(
             .map_or((default_state, false), |path| (text.beside(&path), true)),
         endpoints,
         tenants,
+        groups,
+        hold_jobs_above: file.scheduling.hold_jobs_above.map(|span| span.0),
         grants,
         scheduling,
         health: HealthChecks {

@@ -1,7 +1,12 @@
-//! `[tenants]` and `[issuers]`. No error here may quote a token.
+//! `[groups]`, `[tenants]` and `[issuers]`. No error here may quote a token.
 
 use std::{
-    collections::HashMap, net::IpAddr, num::NonZeroU32, path::PathBuf, sync::Arc, time::Duration,
+    collections::{BTreeMap, HashMap},
+    net::IpAddr,
+    num::NonZeroU32,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
 };
 
 use ipnet::IpNet;
@@ -56,6 +61,9 @@ pub struct TenantRules {
     models: Option<Vec<WildMatch>>,
     pub pools: Pools,
     pub control: Privileges,
+    pub group: Option<String>,
+    /// Its own, if it has one.
+    hold_jobs_above: Option<Duration>,
     pub admit_below: Option<Duration>,
     pub connections: Option<usize>,
 }
@@ -63,8 +71,24 @@ pub struct TenantRules {
 impl TenantRules {
     pub fn unconfined(name: &str) -> TenantRules {
         let (max_subjects, spec, models, control, admit_below, connections) = Default::default();
-        let (name, pools) = (name.into(), Pools::ALL);
-        TenantRules { name, max_subjects, spec, models, pools, control, admit_below, connections }
+        let (name, pools, group, hold_jobs_above) = (name.into(), Pools::ALL, None, None);
+        TenantRules {
+            name,
+            group,
+            hold_jobs_above,
+            max_subjects,
+            spec,
+            models,
+            pools,
+            control,
+            admit_below,
+            connections,
+        }
+    }
+
+    /// Zero turns it off.
+    pub fn hold_jobs_above(&self, usual: Option<Duration>) -> Option<Duration> {
+        self.hold_jobs_above.or(usual).filter(|bound| !bound.is_zero())
     }
 
     pub fn allows_model(&self, name: &str) -> bool {
@@ -101,9 +125,50 @@ fn patterns<'a>(texts: impl IntoIterator<Item = &'a String>) -> Vec<WildMatch> {
     texts.into_iter().map(|text| WildMatch::new(text.trim())).collect()
 }
 
+pub type Groups = BTreeMap<String, TenantSpec>;
+
 impl Resolver<'_> {
+    pub fn groups(&self, tables: file::Tables<file::Group>) -> Result<Groups> {
+        let each = tables.0.into_iter().map(|(name, table)| {
+            let spec = self.spec("group", &name, [&table.weight, &table.guarantee, &table.cap])?;
+            Ok((name.into_inner(), spec))
+        });
+        each.collect()
+    }
+
+    fn spec(
+        &self,
+        kind: &str,
+        name: &Spanned<String>,
+        [weight, guarantee, cap]: [&Option<Spanned<f64>>; 3],
+    ) -> Result<TenantSpec> {
+        let origin = self.text.origin(name.span());
+        check_name(name.get_ref(), &origin)?;
+        let amount = |amount: Amount, value: &Option<Spanned<f64>>| {
+            let check = |value: &Spanned<f64>| {
+                amount
+                    .check(*value.get_ref())
+                    .map_err(|problem| self.text.origin(value.span()).error(problem))
+            };
+            value.as_ref().map(check).transpose()
+        };
+        let spec = TenantSpec {
+            weight: amount(Amount::Weight, weight)?.unwrap_or(1.0),
+            guarantee: amount(Amount::Guarantee, guarantee)?.unwrap_or(0.0),
+            cap: amount(Amount::Cap, cap)?,
+            opportunistic: false,
+        };
+        match spec.cap.is_some_and(|cap| cap < spec.guarantee) {
+            true => {
+                Err(origin.error(format_args!("{kind} `{name}` has a `guarantee` above its `cap`")))
+            }
+            false => Ok(spec),
+        }
+    }
+
     pub fn tenants(
         &self,
+        groups: &Groups,
         tables: file::Tables<file::Tenant>,
         issuers: file::Tables<file::Issuer>,
         control: Option<Spanned<Privileges>>,
@@ -139,7 +204,7 @@ impl Resolver<'_> {
         }
         let mut tenants = Vec::new();
         for (name, table) in &tables.0 {
-            let rules = Arc::new(self.rules(name, table)?);
+            let rules = Arc::new(self.rules(name, table, groups)?);
             self.add_tokens(&mut grants, &rules, table)?;
             self.add_subjects(&mut grants, &rules, table)?;
             for text in &table.networks {
@@ -158,28 +223,28 @@ impl Resolver<'_> {
         Ok((tenants, Some(grants)))
     }
 
-    fn rules(&self, name: &Spanned<String>, table: &file::Tenant) -> Result<TenantRules> {
+    fn rules(
+        &self,
+        name: &Spanned<String>,
+        table: &file::Tenant,
+        groups: &Groups,
+    ) -> Result<TenantRules> {
         let origin = self.text.origin(name.span());
-        check_name(name.get_ref(), &origin)?;
-        let amount = |amount: Amount, value: &Option<Spanned<f64>>| {
-            let check = |value: &Spanned<f64>| {
-                amount
-                    .check(*value.get_ref())
-                    .map_err(|problem| self.text.origin(value.span()).error(problem))
-            };
-            value.as_ref().map(check).transpose()
-        };
-        let spec = TenantSpec {
-            weight: amount(Amount::Weight, &table.weight)?.unwrap_or(1.0),
-            guarantee: amount(Amount::Guarantee, &table.guarantee)?.unwrap_or(0.0),
-            cap: amount(Amount::Cap, &table.cap)?,
-            opportunistic: table.opportunistic,
-        };
+        let spec = self.spec("tenant", name, [&table.weight, &table.guarantee, &table.cap])?;
+        let spec = TenantSpec { opportunistic: table.opportunistic, ..spec };
+        if let Some(group) =
+            table.group.as_ref().filter(|group| !groups.contains_key(group.get_ref()))
+        {
+            let error = self
+                .text
+                .origin(group.span())
+                .error(format_args!("there is no [groups] table `{group}`"));
+            return Err(error.suggest(group.get_ref(), groups.keys().map(String::as_str)));
+        }
         let is_template = table.per_subject;
         let has_others =
             table.tokens.is_some() || !table.token_files.is_empty() || !table.networks.is_empty();
         let mistakes = [
-            (spec.cap.is_some_and(|cap| cap < spec.guarantee), "has a `guarantee` above its `cap`"),
             (
                 spec.opportunistic && spec.guarantee > 0.0,
                 "is opportunistic, and so can have no `guarantee`",
@@ -213,6 +278,8 @@ impl Resolver<'_> {
                 Some(names) => self.pool_set(names)?,
             },
             control: table.control,
+            group: table.group.clone().map(Spanned::into_inner),
+            hold_jobs_above: table.hold_jobs_above.map(|span| span.0),
             admit_below: table.admit_below.map(|span| span.0),
             connections: table.connections.map(|count| count.get() as usize),
         })

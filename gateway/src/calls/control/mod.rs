@@ -2,7 +2,7 @@
 
 mod fan_out;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 pub use fan_out::Subject;
@@ -30,6 +30,9 @@ use crate::{
     upstream::{http_get, whole_response},
 };
 
+/// Of a start-up call's deadline. The rest is for the way back.
+const HELD_SHARE: f64 = 0.8;
+
 pub struct Control {
     pub config: Live<Config>,
     pub catalog: Live<Catalog>,
@@ -49,6 +52,14 @@ pub enum HttpConfig {
 impl Control {
     pub fn is_ready(&self, caller: &Caller) -> bool {
         !self.stopping.is_cancelled() && caller.view(&self.catalog).versions().next().is_some()
+    }
+
+    /// Holds a new job's start-up call until its tenant has room, or until near the call's `timeout`.
+    pub async fn await_room(&self, caller: &Caller, timeout: Option<Duration>) {
+        let patience = timeout.map_or(Duration::MAX, |timeout| timeout.mul_f64(HELD_SHARE));
+        if let Some(job) = &caller.job {
+            self.stopping.run_until_cancelled(job.admitted(caller.source(), patience)).await;
+        }
     }
 
     pub fn server_metadata(&self, caller: &Caller) -> ServerMetadataResponse {

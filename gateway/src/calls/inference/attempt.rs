@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use tidegate_protos::{Code, Status, grpc::CallError};
-use tidegate_scheduler::{Health, Outcome};
+use tidegate_scheduler::{Health, Outcome, PermitId};
 use tokio::time::Instant;
 
 use crate::services::{
@@ -13,6 +13,24 @@ use crate::services::{
 
 /// Triton puts this, a name and `', ` before the error of an ensemble's part.
 const IN_ENSEMBLE: &str = "in ensemble '";
+
+/// After these a process can make no further use of CUDA, says NVIDIA's reference of `cudaError`.
+const STICKY_ERRORS: [&str; 14] = [
+    "device-side assert triggered",
+    "an illegal memory access was encountered",
+    "an illegal instruction was encountered",
+    "misaligned address",
+    "hardware stack error",
+    "invalid program counter",
+    "operation not supported on global/shared address space",
+    "unspecified launch failure",
+    "the launch timed out and was terminated",
+    "uncorrectable ECC error",
+    "uncorrectable NVLink error",
+    "CUDA_ERROR_ILLEGAL_",
+    "CUDA_ERROR_LAUNCH_FAILED",
+    "CUDA_ERROR_ASSERT",
+];
 
 /// How one protocol sends a request to a server.
 pub trait Exchange: Send + Sync + 'static {
@@ -29,6 +47,11 @@ pub trait Exchange: Send + Sync + 'static {
         leg: &Leg,
     ) -> impl Future<Output = Result<(Self::Reply, Ending), CallError>> + Send;
 
+    /// The same for requests that reach a server in the order in which they are sent.
+    fn stream(&self) -> Option<u64> {
+        None
+    }
+
     /// Whether its reply would only join too many others that cannot be sent yet.
     fn is_held_back(&self) -> bool {
         false
@@ -43,6 +66,7 @@ pub trait Exchange: Send + Sync + 'static {
 pub struct Leg {
     pub model: Arc<ModelVersion>,
     pub holder: Arc<Holder>,
+    pub permit: PermitId,
     /// What remains of Triton's `timeout` parameter, in microseconds.
     pub queue_timeout: Option<u64>,
     pub reply_limit: usize,
@@ -152,6 +176,7 @@ fn classify(status: &Status, id: &str) -> Outcome {
     }
     let text = text.strip_prefix(&prefix).unwrap_or(text);
     let starts = |starts: &[&str]| starts.iter().any(|start| text.starts_with(start));
+    let says = |words: &str| text.contains(words) && !id.contains(words);
     let stopping = [
         "Server exiting",
         "Server not ready",
@@ -163,13 +188,14 @@ fn classify(status: &Status, id: &str) -> Outcome {
         _ if starts(&stopping) || starts(&["Request for unknown model"]) => Outcome::Declined,
         // MLServer's wording for an unknown model.
         Code::NOT_FOUND if starts(&["Model "]) && text.ends_with(" not found") => Outcome::Declined,
-        Code::INTERNAL if text.contains("Stub process '") && text.contains("' is not healthy") => {
+        Code::INTERNAL if says("Stub process '") && says("' is not healthy") => {
             Outcome::WorkerCrashed
         }
         // Triton calls malformed JSON an internal error.
         Code::INTERNAL if starts(&["failed to parse the request JSON", "Unable to parse"]) => {
             Outcome::Invalid
         }
+        Code::INTERNAL | Code::UNKNOWN if STICKY_ERRORS.into_iter().any(says) => Outcome::Fatal,
         Code::DEADLINE_EXCEEDED => Outcome::Expired,
         Code::INTERNAL
         | Code::UNKNOWN
@@ -205,5 +231,15 @@ mod tests {
             "[request id: {id}] inference request batch-size must be <= 8"
         ));
         assert_eq!(classify(&status, id), Outcome::Invalid);
+        for (words, outcome) in [
+            ("CUDA error: misaligned address", Outcome::Fatal),
+            ("Stub process 'm' is not healthy", Outcome::WorkerCrashed),
+        ] {
+            let status = Status::new(Code::INTERNAL, format!("cannot do {words}"));
+            assert_eq!(
+                [classify(&status, "7"), classify(&status, words)],
+                [outcome, Outcome::Failed]
+            );
+        }
     }
 }

@@ -10,7 +10,7 @@ use std::{
 
 use smallvec::SmallVec;
 use tidegate_protos::Status;
-use tidegate_scheduler::{Dispatch, Outcome, PermitId, Refusal, Request, RequestId, Verdict};
+use tidegate_scheduler::{Dispatch, Outcome, PermitId, Refusal, Request, RequestId, Verdict, Way};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
@@ -233,6 +233,7 @@ impl<E: Exchange> Flight<E> {
         let leg = Leg {
             model: self.bill.model.clone(),
             holder: permit.holder.clone(),
+            permit: permit.id,
             // Zero would mean no limit.
             queue_timeout: record
                 .queue_timeout()
@@ -243,7 +244,8 @@ impl<E: Exchange> Flight<E> {
         let (bill, exchange) = (self.bill.clone(), self.exchange.clone());
         let id = record.job.head.id.clone();
         let call = Box::pin(async move {
-            attempt(&bill.inference.dispatcher, &*exchange, leg, &id, dispatch.on_trial).await
+            attempt(&bill.inference.dispatcher, &*exchange, leg, &id, dispatch.way == Way::Trial)
+                .await
         });
         Attempt { permit, sent, call }
     }

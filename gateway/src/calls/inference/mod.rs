@@ -5,6 +5,7 @@ mod attempt;
 mod flight;
 mod grpc;
 mod http;
+mod pipes;
 mod refusal;
 mod request;
 mod stream;
@@ -20,6 +21,7 @@ use self::{
 pub use self::{
     grpc::{GrpcCall, unparsable},
     http::{HttpCall, Payload},
+    pipes::Pipes,
     stream::{Order, Position, StreamRequest},
 };
 use tidegate_protos::{Status, scan::RequestHead};
@@ -87,7 +89,8 @@ impl Inference {
                 Err(status) => break (Err(Failure { status, is_admitted: false }), None),
             };
             record.model = Some(model.clone());
-            let request = request::describe(caller, &model, &record, &self.dispatcher);
+            let request =
+                request::describe(caller, &model, &record, &self.dispatcher, exchange.stream());
             // A client that takes no replies gets no more of them. Steps must not be reordered.
             let reader = request.step.is_none().then_some(&*caller.account);
             if reader.is_some_and(|account| account.is_clogged() || exchange.is_held_back())

@@ -81,6 +81,13 @@ impl Inference {
                     status.gpus
                 )
             }
+            Wait::GroupCap => {
+                let group = self.roster.group_of(tenant)?;
+                format!(
+                    "is in group '{}', which is at its cap of {} GPUs",
+                    group.name, group.spec.cap?
+                )
+            }
             Wait::SpareCapacity => {
                 "is opportunistic, and other tenants have kept the GPUs busy".into()
             }

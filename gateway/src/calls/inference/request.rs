@@ -1,7 +1,5 @@
 //! A request in the scheduler's terms.
 
-use std::hash::BuildHasher;
-
 use tidegate_protos::scan::SequenceId;
 use tidegate_scheduler::{Affinity, Pools, Request, Step};
 
@@ -16,6 +14,7 @@ pub fn describe(
     model: &ModelVersion,
     record: &Record,
     dispatcher: &Dispatcher,
+    stream: Option<u64>,
 ) -> Request {
     let head = &record.job.head;
     let rows =
@@ -33,6 +32,7 @@ pub fn describe(
             key: digest(names.as_bytes()).into(),
             start: head.sequence_start,
             end: head.sequence_end,
+            stream,
         }
     });
     let priority = Some(head.priority).filter(|&priority| priority > 0);
@@ -41,7 +41,8 @@ pub fn describe(
         rows,
         size: if model.has_variable_shapes { head.elements as f64 } else { rows.into() },
         tenant: caller.tenant.id,
-        caller: foldhash::quality::FixedState::default().hash_one(caller.address.ip()),
+        caller: caller.source(),
+        job: caller.job.as_ref().map(|job| job.id).unwrap_or_default(),
         priority: priority.or(model.description().default_priority()).unwrap_or(u64::MAX),
         start_by: record.queue_timeout().map(|timeout| dispatcher.time(record.arrived) + timeout),
         finish_by: record.job.timeout.map(|timeout| dispatcher.time(record.job.began) + timeout),

@@ -1,5 +1,6 @@
 //! One message of a `ModelStreamInfer` call. It is sent on a backend stream of its own, so replies
-//! are Triton's byte for byte, and the end of that stream marks the request's end.
+//! are Triton's byte for byte, and the end of that stream marks the request's end. Only the steps of
+//! sequences share one.
 
 use std::sync::Arc;
 
@@ -18,14 +19,14 @@ use tidegate_protos::{
 use tokio::sync::watch;
 
 use super::{
-    Failure, GrpcCall, Handled, Inference,
+    Failure, GrpcCall, Handled, Inference, Pipes,
     attempt::{Ending, Exchange, Leg},
     grpc::{Outbound, scan},
     refusal::lost_in_mid_reply,
 };
 use crate::{
     base::{memory::Body, names::Transport},
-    services::{records::Job, tenants::Alias},
+    services::{dispatch::Dispatcher, records::Job, tenants::Alias},
     upstream::{Replies, Streamed, next_reply},
 };
 
@@ -47,6 +48,7 @@ pub struct Position {
     /// While more bytes than this wait to be written, only the request that they wait for may run.
     pub allowance: usize,
     pub order: watch::Receiver<Order>,
+    pub pipes: Arc<Pipes>,
 }
 
 impl Position {
@@ -92,7 +94,8 @@ impl Inference {
         request: StreamRequest,
         position: Position,
     ) -> Result<Rope, Status> {
-        let ordinary = Ordinary { outbound: request.outbound, position };
+        let ordinary =
+            Ordinary { outbound: request.outbound, position, dispatcher: self.dispatcher.clone() };
         let Handled { reply, record, .. } = self.serve(&call.caller, request.job, ordinary).await;
         reply.flatten().or_else(|failure| error_reply(call, &record.job.head, failure))
     }
@@ -198,6 +201,23 @@ fn conclude(reply: Reply) -> (Result<Rope, Failure>, Ending) {
 struct Ordinary {
     outbound: Outbound,
     position: Position,
+    dispatcher: Arc<Dispatcher>,
+}
+
+impl Ordinary {
+    async fn call(&self, leg: &Leg) -> Result<Reply, CallError> {
+        if leg.holder.spec.sequences.is_none() {
+            return self.outbound.call(method!("ModelStreamInfer"), leg).await;
+        }
+        let reply = self
+            .position
+            .pipes
+            .send(&leg.holder.backend, self.outbound.prepare(method!("ModelStreamInfer"), leg));
+        self.dispatcher.written(leg.permit);
+        let mut reply = reply.await?;
+        self.outbound.alias.iter().for_each(|alias| alias.restore_reply(&mut reply, true));
+        Ok(reply)
+    }
 }
 
 impl Exchange for Ordinary {
@@ -205,6 +225,10 @@ impl Exchange for Ordinary {
 
     fn size_of(reply: &Self::Reply) -> usize {
         reply.as_ref().map_or(0, Rope::len)
+    }
+
+    fn stream(&self) -> Option<u64> {
+        Some(Arc::as_ptr(&self.position.pipes).addr() as u64)
     }
 
     fn is_held_back(&self) -> bool {
@@ -217,7 +241,7 @@ impl Exchange for Ordinary {
 
     async fn send(&self, leg: &Leg) -> Result<(Self::Reply, Ending), CallError> {
         if leg.holder.description.config.is_some() {
-            let reply = self.outbound.call(method!("ModelStreamInfer"), leg).await?;
+            let reply = self.call(leg).await?;
             // A stopping Triton may close a new stream without reading it.
             if reply.status.is_ok() && reply.framed.is_empty() {
                 return Err(CallError::Broken(
@@ -268,7 +292,7 @@ impl Exchange for Decoupled {
     async fn send(&self, leg: &Leg) -> Result<(Opening, Ending), CallError> {
         let call = self.0.prepare(method!("ModelStreamInfer"), leg);
         let (mut replies, mut framed) =
-            (leg.holder.backend.upstream.stream(call).await?, Rope::default());
+            (leg.holder.backend.upstream.stream(call, None).await?, Rope::default());
         // Until a reply without an error has come, the request can still go elsewhere.
         let mut end = loop {
             let message = match next_reply(&mut replies).await? {

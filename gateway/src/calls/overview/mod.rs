@@ -4,9 +4,9 @@ mod rows;
 
 use std::{collections::HashMap, sync::Arc};
 
-pub use rows::{BackendRow, GatewayStatus, TenantRow};
+pub use rows::{BackendRow, GatewayStatus, GroupRow, TenantRow};
 use rows::{LaneRow, ModelRow, PoolRow};
-use tidegate_scheduler::{Health, PoolStatus, TenantStatus};
+use tidegate_scheduler::{Health, PoolStatus, Soundness, TenantStatus};
 
 use crate::{
     base::{
@@ -20,8 +20,9 @@ use crate::{
         dispatch::Dispatcher,
         fleet::Fleet,
         replicas::{Bulletin, Replicas},
-        tenants::{Occupant, Roster, Seats},
+        tenants::{Group, Occupant, Roster, Seats},
     },
+    upstream::Backend,
 };
 
 /// It only reads.
@@ -43,9 +44,10 @@ impl Overview {
         let models = catalog.versions().map(|model| ModelRow {
             name: model.name.clone(),
             version: model.version.to_string(),
-            servers: model.holders.iter().filter(|holder| holder.backend.is_up()).count(),
+            servers: model.holders.iter().filter(|holder| self.is_up(&holder.backend)).count(),
             waiting: self.dispatcher.waiting(model.id),
         });
+        let tenants = self.shared_tenants();
         GatewayStatus {
             version: env!("CARGO_PKG_VERSION").into(),
             gpus: self.dispatcher.gpus(),
@@ -54,8 +56,38 @@ impl Overview {
             pools: self.shared_pools(),
             backends: self.backends(),
             models: models.collect(),
-            tenants: self.shared_tenants(),
+            groups: self.groups(&tenants),
+            tenants,
         }
+    }
+
+    pub fn is_sick(&self, backend: &Backend) -> bool {
+        self.dispatcher.soundness(backend.id) == Soundness::Sick
+    }
+
+    pub fn is_up(&self, backend: &Backend) -> bool {
+        backend.is_up() && !self.is_sick(backend)
+    }
+
+    /// With the use of these `tenants`.
+    pub fn groups(&self, tenants: &[TenantRow]) -> Vec<GroupRow> {
+        let rows = self.roster.groups().into_iter().map(|Group { name, spec, changed, .. }| {
+            let members = tenants
+                .iter()
+                .filter(|tenant| !tenant.template && tenant.group.as_ref() == Some(&name));
+            GroupRow {
+                weight: spec.weight,
+                guarantee: spec.guarantee,
+                cap: spec.cap,
+                overridden: changed.keys(),
+                tenants: members.clone().count(),
+                gpus: members.clone().fold(0.0, |sum, tenant| sum + tenant.gpus),
+                running: members.clone().map(|tenant| tenant.running).fold(0, u32::saturating_add),
+                waiting: members.map(|tenant| tenant.waiting).fold(0, usize::saturating_add),
+                name,
+            }
+        });
+        rows.collect()
     }
 
     pub fn current_warnings(&self) -> Vec<(Concern, String)> {
@@ -88,10 +120,11 @@ impl Overview {
         let all = staying.chain(catalog.leaving.iter().map(|backend| (backend, true)));
         let rows = all.map(|(backend, is_out_of_service)| {
             let (config, load) = (backend.config.load(), self.fleet.load(backend));
+            let sick = self.is_sick(backend);
             let state = match backend.health() {
                 _ if is_out_of_service && load.has_work => "draining",
                 _ if is_out_of_service => "drained",
-                Some(Health::Up) => "up",
+                Some(Health::Up) if !sick => "up",
                 Some(Health::Draining) => "draining",
                 _ => "down",
             };
@@ -99,6 +132,7 @@ impl Overview {
                 name: backend.name.clone(),
                 pool: config.pool.name.clone(),
                 state: state.into(),
+                sick,
                 gpus: config.gpus.unwrap_or_else(|| backend.inventory().gpus()),
                 in_flight: load.in_flight,
                 gpus_in_use: load.gpus_in_use,
@@ -169,6 +203,8 @@ impl Overview {
                 queue_delay_seconds: status.queue_delay,
                 waiting_for: status.waiting_for.map(|wait| wait_name(wait).into()),
                 connections,
+                group: rules.group.clone(),
+                held_jobs: status.held_jobs,
             }
         };
         let live = self.roster.tenants().into_iter().map(|tenant| {
@@ -205,6 +241,7 @@ impl Overview {
                 tenant.gpus += other.gpus;
                 tenant.running = tenant.running.saturating_add(other.running);
                 tenant.waiting = tenant.waiting.saturating_add(other.waiting);
+                tenant.held_jobs = tenant.held_jobs.saturating_add(other.held_jobs);
                 if other.queue_delay > tenant.queue_delay_seconds {
                     (tenant.queue_delay_seconds, tenant.waiting_for) =
                         (other.queue_delay, other.waiting_for.clone());

@@ -13,6 +13,8 @@ pub struct GatewayStatus {
     pub pools: Vec<PoolRow>,
     pub backends: Vec<BackendRow>,
     pub models: Vec<ModelRow>,
+    #[serde(default)]
+    pub groups: Vec<GroupRow>,
     pub tenants: Vec<TenantRow>,
 }
 
@@ -21,6 +23,9 @@ pub struct BackendRow {
     pub name: String,
     pub pool: String,
     pub state: String,
+    /// It is down because its GPU is broken.
+    #[serde(default)]
+    pub sick: bool,
     pub gpus: u32,
     pub in_flight: u32,
     #[serde(default)]
@@ -71,4 +76,22 @@ pub struct TenantRow {
     pub queue_delay_seconds: f64,
     pub waiting_for: Option<String>,
     pub connections: usize,
+    #[serde(default)]
+    pub group: Option<String>,
+    #[serde(default)]
+    pub held_jobs: usize,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct GroupRow {
+    pub name: String,
+    pub weight: f64,
+    pub guarantee: f64,
+    pub cap: Option<f64>,
+    pub overridden: Vec<String>,
+    /// These are sums over its tenants.
+    pub tenants: usize,
+    pub gpus: f64,
+    pub running: u32,
+    pub waiting: usize,
 }

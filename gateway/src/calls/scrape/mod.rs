@@ -17,7 +17,10 @@ use crate::{
         metrics::{Metrics, Series},
         warnings::Concern,
     },
-    calls::{caller::Caller, overview::Overview},
+    calls::{
+        caller::Caller,
+        overview::{Overview, TenantRow},
+    },
     services::{
         discovery::Discoveries,
         tenants::{Ledger, Usage},
@@ -120,7 +123,7 @@ impl Scraper {
         for (name, model) in &self.overview.catalog.load().models {
             model.lost.iter().for_each(|(version, _)| servers(&[name, version.as_str()], 0.0));
             for ready in &model.ready {
-                let up = ready.holders.iter().filter(|holder| holder.backend.is_up());
+                let up = ready.holders.iter().filter(|holder| self.overview.is_up(&holder.backend));
                 servers(&[name, ready.version.as_str()], up.count() as f64);
             }
         }
@@ -147,8 +150,16 @@ impl Scraper {
 
         let catalog = self.overview.catalog.load_full();
         let up = gauge("backend_up", "Whether the server takes work.", &["pool", "backend"]);
+        let sick = gauge(
+            "backend_sick",
+            "Whether the server is out for a broken GPU.",
+            &["pool", "backend"],
+        );
         for backend in &catalog.backends {
-            up(&[&backend.config.load().pool.name, &backend.name], flag(backend.is_up()));
+            let pool = backend.pool();
+            let labels = [pool.name.as_str(), &backend.name];
+            up(&labels, flag(self.overview.is_up(backend)));
+            sick(&labels, flag(self.overview.is_sick(backend)));
         }
         let lane = ["pool", "backend", "model", "version"];
         let conflict =
@@ -212,7 +223,14 @@ impl Scraper {
         let waiting = gauge("tenant_waiting", "Requests that wait in the gateway.");
         let delay = gauge("tenant_queue_delay_seconds", "How long its next requests have waited.");
         let capped = gauge("tenant_capped", "Whether its work waits on its cap.");
-        for tenant in self.overview.tenants().iter().filter(|tenant| !tenant.template) {
+        let held = gauge("tenant_held_jobs", "New jobs that wait in their start-up calls.");
+        let member =
+            series.gauge("tenant_group", "1 for the tenant's group.", &["tenant", "group"]);
+        let tenants = self.overview.tenants();
+        self.add_groups(series, &tenants);
+        for tenant in tenants.iter().filter(|tenant| !tenant.template) {
+            tenant.group.iter().for_each(|group| member(&[&tenant.name, group], 1.0));
+            held(&[&tenant.name], tenant.held_jobs as f64);
             let name = &[tenant.name.as_str()];
             gpus(name, tenant.gpus);
             tenant.cap.inspect(|&gpus| cap(name, gpus));
@@ -221,6 +239,23 @@ impl Scraper {
             waiting(name, tenant.waiting as f64);
             delay(name, tenant.queue_delay_seconds);
             capped(name, flag(tenant.waiting_for.as_deref() == Some("cap")));
+        }
+    }
+
+    fn add_groups(&self, series: &Series, tenants: &[TenantRow]) {
+        let gauge = |name, help| series.gauge(name, help, &["group"]);
+        let gpus = gauge("group_gpus", "GPUs in use over the last second.");
+        let cap = gauge("group_cap_gpus", "The group's cap, if it has one.");
+        let guarantee = gauge("group_guarantee_gpus", "The group's guarantee.");
+        let weight = gauge("group_weight", "The group's weight.");
+        let waiting = gauge("group_waiting", "Requests that wait in the gateway.");
+        for group in self.overview.groups(tenants) {
+            let name = &[group.name.as_str()];
+            gpus(name, group.gpus);
+            group.cap.inspect(|&gpus| cap(name, gpus));
+            guarantee(name, group.guarantee);
+            weight(name, group.weight);
+            waiting(name, group.waiting as f64);
         }
     }
 }

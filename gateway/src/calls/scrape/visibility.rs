@@ -10,6 +10,7 @@ pub fn filter(page: &str, tenant: &str, view: &View) -> String {
         view.backends().map(|backend| backend.config.load().pool.name.clone()).collect();
     let is_visible = |(key, value): (&str, String)| match key {
         "tenant" => value == tenant,
+        "group" => view.rules.group.as_ref() == Some(&value),
         "model" => value.is_empty() || view.versions_of(&value).next().is_some(),
         "pool" => value.is_empty() || pools.contains(&value),
         _ => true,

@@ -156,13 +156,23 @@ impl AdminApi {
                 )
             }
             ("GET", ["metrics"]) => respond(METRICS_TYPE, self.scraper.page(caller).await.into()),
-            ("PATCH", ["v1", "tenants", name]) => {
-                let body = rest::read(caller, &head.headers, body).await.map_err(invalid)?;
-                let changed = serde_json::from_slice(&body.bytes.to_bytes()).map_err(invalid)?;
-                json(caller, &admin.change_tenant(by, name, Some(changed)).await.map_err(refusal)?)
-            }
-            ("DELETE", ["v1", "tenants", name]) => {
-                json(caller, &admin.change_tenant(by, name, None).await.map_err(refusal)?)
+            ("GET", ["v1", "groups"]) => json(caller, &admin.groups()),
+            (method @ ("PATCH" | "DELETE"), ["v1", kind @ ("tenants" | "groups"), name]) => {
+                let mut changed = None;
+                if method == "PATCH" {
+                    let body = rest::read(caller, &head.headers, body).await.map_err(invalid)?;
+                    changed =
+                        Some(serde_json::from_slice(&body.bytes.to_bytes()).map_err(invalid)?);
+                }
+                match *kind {
+                    "groups" => {
+                        json(caller, &admin.change_group(by, name, changed).await.map_err(refusal)?)
+                    }
+                    _ => json(
+                        caller,
+                        &admin.change_tenant(by, name, changed).await.map_err(refusal)?,
+                    ),
+                }
             }
             ("POST", ["v1", "backends", name, action @ ("drain" | "resume")]) => json(
                 caller,
@@ -170,9 +180,9 @@ impl AdminApi {
             ),
             (
                 _,
-                ["v1", "status" | "tenants" | "usage.csv"]
+                ["v1", "status" | "tenants" | "groups" | "usage.csv"]
                 | ["metrics"]
-                | ["v1", "tenants", _]
+                | ["v1", "tenants" | "groups", _]
                 | ["v1", "backends", _, "drain" | "resume"],
             ) => {
                 return Err((StatusCode::METHOD_NOT_ALLOWED, "Method Not Allowed".into()));

@@ -48,6 +48,12 @@ async fn answer(
     };
     // The requests about one model all have the same two fields.
     let named = || decode(message).map(|ModelReadyRequest { name, version }| (name, version));
+    if matches!(
+        path,
+        method!("RepositoryIndex") | method!("ModelConfig") | method!("ModelMetadata")
+    ) {
+        control.await_room(caller, call.timeout).await;
+    }
     Ok(match path {
         method!("ServerLive") => Reply::new(&ServerLiveResponse { live: true }),
         method!("ServerReady") => {

@@ -14,7 +14,7 @@ use crate::{
     base::{memory::Lease, secrets::Credential},
     calls::{
         caller::Connection,
-        inference::{GrpcCall, Order, Position, StreamRequest},
+        inference::{GrpcCall, Order, Pipes, Position, StreamRequest},
     },
     front::api::Api,
 };
@@ -40,6 +40,7 @@ pub async fn relay(
         credential,
         writer: &writer,
         order: &watch::Sender::default(),
+        pipes: &Arc::default(),
     };
     tokio::select! {
         biased;
@@ -56,6 +57,7 @@ struct Relay<'a> {
     credential: &'a Credential,
     writer: &'a StreamWriter,
     order: &'a watch::Sender<Order>,
+    pipes: &'a Arc<Pipes>,
 }
 
 impl Relay<'_> {
@@ -136,8 +138,12 @@ impl Relay<'_> {
     /// Its replies are charged while they wait for earlier ones.
     async fn ordinary(self, request: StreamRequest, index: u64) -> Result<(Rope, Lease), Status> {
         let account = &self.call.caller.account;
-        let position =
-            Position { index, allowance: account.allowance(), order: self.order.subscribe() };
+        let position = Position {
+            index,
+            allowance: account.allowance(),
+            order: self.order.subscribe(),
+            pipes: self.pipes.clone(),
+        };
         let framed = self.api.inference.ordinary(self.call, request, position).await?;
         self.order.send_modify(|order| order.waiting_bytes += framed.len());
         let charge = account.for_reply(framed.len());

@@ -43,6 +43,12 @@ pub async fn serve(
             .await?;
         Ok(relay(caller, response.map(Payload::Whole)))
     };
+    if matches!(
+        route,
+        Route::Index | Route::Model { action: ModelAction::Config | ModelAction::Metadata, .. }
+    ) {
+        control.await_room(caller, None).await;
+    }
     let value = match route {
         Route::Live => return Ok(bare(true)),
         Route::Ready => return Ok(bare(control.is_ready(caller))),

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use tidegate_scheduler::{ModelId, Pools};
+use tidegate_scheduler::{LaneSpec, ModelId, Pools};
 
 use super::{Catalog, Holder, ModelVersion, election::elect};
 use crate::{
@@ -124,6 +124,7 @@ fn model_version(
             false => metrics.for_lane(&pool.name, &backend.name, &name),
         };
         let spec = description.lane_spec(&|part| Some(inventory.part(part)?.1));
+        let spec = LaneSpec { on_cpu: inventory.is_beside_gpus(description), ..spec };
         let (backend, description) = (Arc::clone(backend), description.clone());
         Arc::new(Holder { backend, pool, description, spec, metrics })
     });

@@ -10,7 +10,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub use assemble::{Member, assemble};
 use tidegate_protos::scan::RequestHead;
-use tidegate_scheduler::{LaneSpec, ModelId, Pools, ServerId};
+use tidegate_scheduler::{LaneSpec, ModelId, Pools};
 pub use view::View;
 
 use crate::{
@@ -83,15 +83,6 @@ impl Catalog {
 
     pub fn versions(&self) -> impl Iterator<Item = &Arc<ModelVersion>> {
         self.models.values().flat_map(|model| &model.ready)
-    }
-
-    /// Also one that is leaving.
-    pub fn server_named(&self, name: &str) -> Option<ServerId> {
-        self.backends
-            .iter()
-            .chain(&self.leaving)
-            .find(|backend| backend.name == name)
-            .map(|backend| backend.id)
     }
 
     pub fn find(&self, (name, version): &ModelKey) -> Option<&Arc<ModelVersion>> {

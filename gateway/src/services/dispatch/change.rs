@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use tidegate_scheduler::{
-    Health, LaneSpec, ModelId, ServerId, ServerSpec, Settings, Slice, Statistics, TenantId,
-    TenantSpec, Time,
+    Health, LaneSpec, Membership, ModelId, NodeId, ServerId, ServerSpec, Settings, Slice,
+    Statistics, TenantId, TenantSpec, Time,
 };
 
 use super::{Dispatcher, State};
@@ -24,14 +24,17 @@ pub enum Change<'a> {
     /// It gets no new work, and its open sequences may finish.
     DrainLane(ServerId, ModelId),
     Reading(ServerId, ModelId, &'a Statistics),
-    Tenant(TenantId, TenantSpec),
+    Tenant(TenantId, TenantSpec, Membership),
+    Group(NodeId, TenantSpec),
+    RemoveGroup(NodeId),
     RemoveTenant(TenantId),
     /// Another replica's word for where a sequence lives, or that it has ended.
     Sequence(ModelId, &'a [u8], Option<ServerId>),
-    /// This replica's part of each tenant's limits, and of each model's windows in a pool.
+    /// This replica's part of each tenant's and group's limits, and of each model's budgets in a pool.
     Slices {
         usual: Slice,
         tenants: Vec<(TenantId, Slice)>,
+        groups: Vec<(NodeId, Slice)>,
         windows: &'a dyn Fn(ModelId, u8) -> f64,
     },
 }
@@ -49,6 +52,10 @@ impl Dispatcher {
         self.update(|state, now| state.scheduler.add_tenant(now, spec))
     }
 
+    pub fn add_group(&self, spec: TenantSpec) -> NodeId {
+        self.update(|state, now| state.scheduler.add_group(now, spec))
+    }
+
     pub fn apply(&self, change: Change) {
         self.update(|state, now| state.apply(now, change));
     }
@@ -61,7 +68,7 @@ impl State {
             Change::Settings(settings) => scheduler.set_settings(now, settings),
             Change::Server(id, spec) => scheduler.set_server(now, id, spec),
             Change::Health(id, health) => scheduler.handle_health(now, id, health),
-            Change::RoundTrip(id, time) => scheduler.handle_round_trip(now, id, time),
+            Change::RoundTrip(id, time) => scheduler.handle_round_trip(id, time),
             Change::RemoveServer(id) => {
                 scheduler.remove_server(now, id);
                 self.holders.values_mut().for_each(|holders| drop(holders.remove(id)));
@@ -82,13 +89,18 @@ impl State {
             Change::Reading(server, model, reading) => {
                 scheduler.handle_statistics(now, server, model, reading)
             }
-            Change::Tenant(id, spec) => scheduler.set_tenant(now, id, spec),
+            Change::Tenant(id, spec, membership) => {
+                scheduler.set_membership(now, id, membership);
+                scheduler.set_tenant(now, id, spec);
+            }
+            Change::Group(id, spec) => scheduler.set_group(now, id, spec),
+            Change::RemoveGroup(id) => scheduler.remove_group(id),
             Change::RemoveTenant(id) => scheduler.remove_tenant(now, id),
             Change::Sequence(model, key, server) => {
                 scheduler.adopt_sequence(now, model, key, server)
             }
-            Change::Slices { usual, tenants, windows } => {
-                scheduler.set_slices(now, usual, tenants.into_iter());
+            Change::Slices { usual, tenants, groups, windows } => {
+                scheduler.set_slices(now, usual, &tenants, &groups);
                 scheduler.set_window_parts(now, windows);
             }
         }

@@ -3,21 +3,24 @@
 //! and snapshots are taken.
 
 mod change;
+mod job;
 mod mailbox;
 mod snapshot;
 
 use std::{sync::Arc, time::Duration};
 
 pub use change::Change;
+pub use job::OpenJob;
 pub use mailbox::{Mailbox, Notice};
 use parking_lot::Mutex;
 use slotmap::SecondaryMap;
 pub use snapshot::ServerLoad;
 use tidegate_scheduler::{
-    Dispatch, Event, ModelId, Outcome, PermitId, Request, RequestId, Scheduler, ServerId, Settings,
-    Time, Verdict,
+    Dispatch, Event, JobId, ModelId, Outcome, PermitId, Request, RequestId, Scheduler, ServerId,
+    Settings, Time, Verdict,
 };
 use tokio::{sync::Notify, time::Instant};
+use tokio_util::sync::CancellationToken;
 
 use crate::services::catalog::Holder;
 
@@ -34,14 +37,21 @@ struct State {
     scheduler: Scheduler,
     mailboxes: SecondaryMap<RequestId, (ModelId, Arc<Mailbox>)>,
     holders: SecondaryMap<ModelId, SecondaryMap<ServerId, Arc<Holder>>>,
+    /// Each is cancelled when its job is let in.
+    held_jobs: SecondaryMap<JobId, CancellationToken>,
     clock_wakes_at: Time,
 }
 
 impl Dispatcher {
     pub fn new(settings: Settings) -> Dispatcher {
-        let (mailboxes, holders, clock_wakes_at) = Default::default();
-        let state =
-            State { scheduler: Scheduler::new(settings), mailboxes, holders, clock_wakes_at };
+        let (mailboxes, holders, held_jobs, clock_wakes_at) = Default::default();
+        let state = State {
+            scheduler: Scheduler::new(settings),
+            mailboxes,
+            holders,
+            held_jobs,
+            clock_wakes_at,
+        };
         Dispatcher { state: Mutex::new(state), origin: Instant::now(), clock: Notify::new() }
     }
 
@@ -77,6 +87,11 @@ impl Dispatcher {
     /// A streamed reply has begun, so this attempt is its request's last.
     pub fn answering(&self, permit: PermitId) {
         self.update(|state, _| state.scheduler.handle_answering(permit));
+    }
+
+    /// A step is on its way, on a stream that keeps its order.
+    pub fn written(&self, permit: PermitId) {
+        self.update(|state, now| state.scheduler.handle_written(now, permit));
     }
 
     /// Returns the verdict and the GPU-seconds. If this is the last attempt of a request, and its
@@ -124,21 +139,27 @@ impl Dispatcher {
 
 impl State {
     fn deliver(&mut self, now: Time, event: Event) {
-        let (Event::Dispatch(Dispatch { request, .. })
-        | Event::Abort { request, .. }
-        | Event::Refuse { request, .. }) = event;
-        let delivered = self.mailboxes.get(request).and_then(|(model, mailbox)| {
-            let notice = match event {
-                Event::Dispatch(dispatch) => Notice::Dispatch(
-                    dispatch,
-                    self.holders.get(*model)?.get(dispatch.server)?.clone(),
-                ),
-                Event::Abort { permit, .. } => Notice::Abort(permit),
-                Event::Refuse { why, waited_for, .. } => Notice::Refuse(why, waited_for),
-            };
-            mailbox.put(notice);
-            Some(())
-        });
+        let (request, notice) = match event {
+            Event::Dispatch(dispatch @ Dispatch { request, server, .. }) => {
+                let holder = self
+                    .mailboxes
+                    .get(request)
+                    .and_then(|(model, _)| self.holders.get(*model)?.get(server));
+                (request, holder.map(|holder| Notice::Dispatch(dispatch, holder.clone())))
+            }
+            Event::Abort { request, permit } => (request, Some(Notice::Abort(permit))),
+            Event::Refuse { request, why, waited_for } => {
+                (request, Some(Notice::Refuse(why, waited_for)))
+            }
+            Event::Admit(job) => {
+                return self.held_jobs.remove(job).iter().for_each(CancellationToken::cancel);
+            }
+        };
+        let delivered = self
+            .mailboxes
+            .get(request)
+            .zip(notice)
+            .map(|((_, mailbox), notice)| mailbox.put(notice));
         if let (None, Event::Dispatch(dispatch)) = (delivered, event) {
             self.scheduler.handle_finish(now, dispatch.permit, Outcome::Dropped);
         }

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use tidegate_scheduler::{
-    LaneStatus, ModelId, PoolStatus, Pools, Scheduler, ServerId, TenantId, TenantStatus, Time,
+    LaneStatus, ModelId, PoolStatus, Pools, Scheduler, ServerId, Soundness, TenantId, TenantStatus,
+    Time,
 };
 use tokio::time::Instant;
 
@@ -43,6 +44,10 @@ impl Dispatcher {
 
     pub fn tenant(&self, id: TenantId) -> TenantStatus {
         self.look(|scheduler, now| scheduler.tenant_status(now, id))
+    }
+
+    pub fn soundness(&self, id: ServerId) -> Soundness {
+        self.look(|scheduler, _| scheduler.soundness(id))
     }
 
     pub fn waiting(&self, model: ModelId) -> usize {

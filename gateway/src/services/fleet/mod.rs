@@ -19,7 +19,7 @@ use monitor::News;
 use parking_lot::Mutex;
 pub use standby::Remembered;
 use standby::Standby;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     base::{
@@ -38,6 +38,9 @@ use crate::{
 
 /// How often the hold of empty pools is looked at.
 const REVIEW_EVERY: Duration = Duration::from_millis(500);
+
+/// Another replica may learn this much later that a server leaves, and start a sequence on it.
+const REPLICA_LAG: Duration = Duration::from_secs(3);
 
 /// Makes the way to a server.
 pub type Reach = Box<dyn Fn(Live<BackendConfig>) -> Box<dyn Upstream> + Send + Sync>;
@@ -71,6 +74,8 @@ struct Server {
     is_given_up: bool,
     /// No longer wanted, and kept until its work is done.
     is_leaving: bool,
+    /// When it was last seen wanted or at work.
+    needed_at: Instant,
     _monitor: Task,
 }
 
@@ -165,6 +170,7 @@ impl Fleet {
             backend,
             is_given_up: false,
             is_leaving: false,
+            needed_at: Instant::now(),
             _monitor: monitor,
         });
     }
@@ -181,7 +187,13 @@ impl Fleet {
             return;
         };
         let server = &mut state.servers[position];
-        if server.is_leaving && (is_given_up || !self.load(backend).has_work) {
+        let is_needed = !server.is_leaving || self.load(backend).has_work;
+        if is_needed {
+            server.needed_at = Instant::now();
+        }
+        let may_be_needed =
+            self.replicas.is_some() && backend.is_up() && server.needed_at.elapsed() < REPLICA_LAG;
+        if server.is_leaving && (is_given_up || !is_needed && !may_be_needed) {
             state.servers.remove(position);
             if backend.pool().discovery.is_some() && self.is_drained(&backend.name) {
                 state.departed.push(backend.name.clone());

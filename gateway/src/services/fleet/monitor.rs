@@ -7,7 +7,7 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
-use tidegate_scheduler::Health;
+use tidegate_scheduler::{Health, Soundness};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, timeout},
@@ -122,7 +122,7 @@ impl Monitors {
         changed: &Notify,
         tell: &impl Fn(&Backend, News),
     ) {
-        let mut round_trips = VecDeque::new();
+        let (mut round_trips, sickness) = (VecDeque::new(), self.warnings.slot(Concern::Gpu));
         loop {
             let checks = self.config.load().health;
             let (health, reason) = match backend.upstream.probe(checks.timeout).await {
@@ -148,6 +148,7 @@ impl Monitors {
                 backend.list_now.notify_one();
                 changed.notify_one();
             }
+            sickness.set(describe_sickness(backend, self.dispatcher.soundness(backend.id)));
             tell(backend, News::Probed);
 
             // In a large fleet an idle server rests for several intervals, unless it gets work meanwhile.
@@ -227,6 +228,17 @@ impl Monitors {
             );
         }
     }
+}
+
+fn describe_sickness(backend: &Backend, soundness: Soundness) -> Option<String> {
+    let what = match soundness {
+        Soundness::Sound => return None,
+        Soundness::Doubted => "keeps reporting a CUDA error that only a restart cures",
+        Soundness::Sick => {
+            "has had a CUDA error, fails what others serve, and is out of service; restart it"
+        }
+    };
+    Some(format!("backend {}: it {what}", backend.name))
 }
 
 fn log_health(backend: &Backend, health: Health, reason: &str) {

@@ -9,7 +9,7 @@ use std::{fmt::Write, sync::Arc, time::Duration};
 use http::HeaderValue;
 pub use spans::{Span, Spans};
 use tidegate_protos::{Code, Status, scan::RequestHead};
-use tidegate_scheduler::{Dispatch, Outcome, Wait};
+use tidegate_scheduler::{Dispatch, Outcome, Wait, Way};
 use tokio::time::Instant;
 pub use trace::{TraceFile, Tracer};
 
@@ -56,6 +56,7 @@ pub struct Record {
     pub model: Option<Arc<ModelVersion>>,
     pub tries: u32,
     pub waited_for: Option<Wait>,
+    placed_by: Option<Way>,
     /// The latest attempt, or the one that answered: where and when it was sent.
     pub attempt: Option<(Arc<Holder>, Instant)>,
     pub fate: Fate,
@@ -64,7 +65,7 @@ pub struct Record {
 
 impl Record {
     pub fn new(recorder: Arc<Recorder>, tenant: Arc<Tenant>, job: Job) -> Record {
-        let (reply_bytes, model, tries, waited_for, attempt, error) = Default::default();
+        let (reply_bytes, model, tries, waited_for, placed_by, attempt, error) = Default::default();
         let (arrived, fate) = (Instant::now(), Fate::Cancelled);
         Record {
             recorder,
@@ -75,6 +76,7 @@ impl Record {
             model,
             tries,
             waited_for,
+            placed_by,
             attempt,
             fate,
             error,
@@ -91,7 +93,7 @@ impl Record {
 
     pub fn dispatched(&mut self, dispatch: &Dispatch, holder: &Arc<Holder>, now: Instant) {
         self.tries += 1;
-        self.waited_for = dispatch.waited_for;
+        (self.waited_for, self.placed_by) = (dispatch.waited_for, Some(dispatch.way));
         self.attempt = Some((holder.clone(), now));
         holder.metrics.requests.inc();
         self.recorder.metrics.count_dispatch(dispatch);

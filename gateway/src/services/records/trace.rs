@@ -18,7 +18,7 @@ use tokio::{
 use super::Record;
 use crate::base::{
     metrics::Metrics,
-    names::{Fate, Transport, wait_name},
+    names::{Fate, Transport, wait_name, way_name},
     warnings::Slot,
 };
 
@@ -129,6 +129,7 @@ impl Tracer {
             "server": attempt.map(|(holder, _)| &holder.backend.name),
             "tries": record.tries,
             "waited_for": record.waited_for.map(wait_name),
+            "placed_by": record.placed_by.map(way_name),
             "outcome": Fate::NAMES[record.fate as usize],
             "error": record.error.as_ref().map(|status| cut(&status.message)),
         });

@@ -45,6 +45,7 @@ pub struct TenantUse {
     pub gpus: f64,
     pub running: u32,
     pub waiting: usize,
+    pub held_jobs: usize,
     pub queue_delay: f64,
     pub waiting_for: Option<String>,
     pools: BTreeSet<String>,
@@ -75,11 +76,16 @@ impl Own {
         };
         for tenant in self.roster.tenants() {
             let status = self.dispatcher.tenant(tenant.id);
-            if status.gpus > LEAST_GPUS || status.waiting > 0 || status.running > 0 {
+            if status.gpus > LEAST_GPUS
+                || status.waiting > 0
+                || status.running > 0
+                || status.held_jobs > 0
+            {
                 let own = TenantUse {
                     gpus: status.gpus,
                     running: status.running,
                     waiting: status.waiting,
+                    held_jobs: status.held_jobs,
                     queue_delay: status.queue_delay,
                     waiting_for: status.waiting_for.map(|wait| wait_name(wait).into()),
                     pools: named(status.pools).collect(),
@@ -153,7 +159,18 @@ impl Own {
                 },
             )
         };
-        let by_name: BTreeMap<_, _> = names.into_iter().zip(slices(&demands, load)).collect();
+        let groups = self.roster.groups();
+        let members = groups.iter().map(|group| {
+            let is_member = |&index: &usize| config.group_of(names[index]) == Some(&group.name);
+            (group.spec, (0..names.len()).filter(is_member).collect())
+        });
+        let members: Vec<(_, Vec<_>)> = members.collect();
+        let (of_tenants, of_groups) = slices(&demands, &members, load);
+        let by_name: BTreeMap<_, _> = names.into_iter().zip(of_tenants).collect();
+        let of_groups = members
+            .iter()
+            .zip(of_groups)
+            .map(|((_, members), slice)| if members.is_empty() { usual } else { slice });
 
         let mut windows = BTreeMap::new();
         for model in self.catalog.load().versions() {
@@ -179,6 +196,7 @@ impl Own {
                 .iter()
                 .map(|tenant| (tenant.id, by_name.get(&tenant.name).copied().unwrap_or(usual)))
                 .collect(),
+            groups: groups.iter().map(|group| group.id).zip(of_groups).collect(),
             windows: &|model, pool| {
                 windows.get(&(model, pool)).copied().filter(|part| part.is_finite()).unwrap_or(1.0)
             },
@@ -191,6 +209,7 @@ impl Own {
         self.dispatcher.apply(Change::Slices {
             usual: slice,
             tenants: tenants.iter().map(|tenant| (tenant.id, slice)).collect(),
+            groups: self.roster.groups().iter().map(|group| (group.id, slice)).collect(),
             windows: &|_, _| slice.part,
         });
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tidegate_scheduler::Step;
+use tidegate_scheduler::{ServerId, Step};
 use tokio::time::Instant;
 
 use super::{Replicas, bulletin::model_name};
@@ -17,6 +17,8 @@ use crate::services::{catalog::ModelVersion, dispatch::Change};
 const MARGIN: Duration = Duration::from_secs(600);
 /// Long enough for every replica to read one bulletin with it.
 const ANNOUNCED_FOR: Duration = Duration::from_millis(600);
+/// A reload and a new server's first answers.
+const LONGEST_LAG: Duration = Duration::from_secs(5);
 const MAX_ANNOUNCED: usize = 4096;
 const MAX_SEEN: usize = 100_000;
 
@@ -82,11 +84,31 @@ impl Replicas {
             let _ = self.valkey.unpin(&step.key).await;
         } else if let Ok(Some(name)) = self.valkey.pinned(&step.key, life(model)).await {
             // An id that names no server makes the sequence a lost one.
-            let server = self.own.catalog.load().server_named(&name).unwrap_or_default();
+            let server = self.await_server(model, &name).await.unwrap_or_default();
             self.own.dispatcher.apply(Change::Sequence(model.id, &step.key, Some(server)));
             return (guard, true);
         }
         (guard, false)
+    }
+
+    /// The replica that made a pin may have learned of its server first.
+    async fn await_server(&self, model: &ModelVersion, name: &str) -> Option<ServerId> {
+        let (began, key) = (Instant::now(), (model.name.clone(), model.version.clone()));
+        loop {
+            let (catalog, others) = (self.own.catalog.load_full(), self.others.load_full());
+            let holders = catalog.find(&key).into_iter().flat_map(|model| &model.holders);
+            let known = holders
+                .map(|holder| &holder.backend)
+                .chain(&catalog.leaving)
+                .find(|it| it.name == name);
+            let is_in_use =
+                others.iter().any(|bulletin| bulletin.servers.get(name).is_some_and(|load| load.2));
+            let patience = if is_in_use { LONGEST_LAG } else { ANNOUNCED_FOR };
+            if known.is_some() || name.is_empty() || began.elapsed() > patience {
+                return known.map(|backend| backend.id);
+            }
+            tokio::time::sleep(ANNOUNCED_FOR / 20).await;
+        }
     }
 
     /// Call it before the client has the reply, and so can send the next step elsewhere.

@@ -23,6 +23,8 @@ const FORMAT_VERSION: u64 = 1;
 pub struct State {
     pub format_version: u64,
     pub tenants: Overrides,
+    #[serde(skip_serializing_if = "Overrides::is_empty")]
+    pub groups: Overrides,
     pub drained: BTreeSet<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub pools: BTreeMap<String, Remembered>,
@@ -39,10 +41,11 @@ pub fn timestamp() -> String {
 
 impl Default for State {
     fn default() -> Self {
-        let (tenants, drained, pools, additions, usage) = Default::default();
+        let (tenants, groups, drained, pools, additions, usage) = Default::default();
         State {
             format_version: FORMAT_VERSION,
             tenants,
+            groups,
             drained,
             pools,
             additions,
@@ -61,8 +64,10 @@ impl State {
             "it has format_version {version}, and this gateway reads {FORMAT_VERSION}"
         );
         let state: State = serde_json::from_str(text)?;
-        for (name, changed) in &state.tenants.0 {
-            changed.check().map_err(|problem| anyhow!("tenant {name:?}: {problem}"))?;
+        for (kind, overrides) in [("tenant", &state.tenants), ("group", &state.groups)] {
+            for (name, changed) in &overrides.0 {
+                changed.check().map_err(|problem| anyhow!("{kind} {name:?}: {problem}"))?;
+            }
         }
         for (name, pool) in &state.pools {
             pool.inventory().with_context(|| format!("the models of pool {name:?}"))?;

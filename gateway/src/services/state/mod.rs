@@ -75,9 +75,7 @@ impl Keeper {
 
     fn enact(&self, Kept { store, told_pools, .. }: &mut Kept) {
         let state = &store.state;
-        if self.roster.overrides() != state.tenants {
-            self.roster.set_overrides(state.tenants.clone());
-        }
+        self.roster.set_overrides(&state.tenants, &state.groups);
         self.fleet.set_drained(state.drained.clone());
         if *told_pools != state.pools {
             told_pools.clone_from(&state.pools);

@@ -1,7 +1,8 @@
 //! Arithmetic on Triton's statistics.
 
 use tidegate_protos::inference::{
-    InferBatchStatistics, InferResponseStatistics, ModelStatistics, StatisticDuration,
+    InferBatchStatistics, InferResponseStatistics, InferStatistics, ModelStatistics,
+    StatisticDuration,
 };
 use tidegate_scheduler::{Batches, Statistics};
 
@@ -76,9 +77,11 @@ pub fn for_scheduler(change: &ModelStatistics) -> Statistics {
             + seconds(batch.compute_infer)
             + seconds(batch.compute_output),
     });
-    let success = change.inference_stats.unwrap_or_default().success;
+    let InferStatistics { success, fail, .. } = change.inference_stats.unwrap_or_default();
+    // They also count batches that failed, which may have taken no time.
+    let is_sound = fail.unwrap_or_default().count == 0;
     Statistics {
-        batches: batches.filter(|batches| batches.count > 0).collect(),
+        batches: batches.filter(|batches| is_sound && batches.count > 0).collect(),
         requests: success.unwrap_or_default().count,
         request_seconds: seconds(success),
     }
@@ -109,6 +112,17 @@ mod tests {
         let batches: Vec<_> =
             for_scheduler(&change).batches.iter().map(|b| (b.rows, b.count)).collect();
         assert_eq!(batches, [(2, 1), (4, 3)]);
+    }
+
+    #[test]
+    fn a_reading_with_a_failure_says_nothing_about_speed() {
+        let fail = Some(StatisticDuration { count: 1, ns: 0 });
+        let inference_stats = Some(InferStatistics { fail, ..Default::default() });
+        assert!(
+            for_scheduler(&ModelStatistics { inference_stats, ..reading(&[(4, 10)]) })
+                .batches
+                .is_empty()
+        );
     }
 
     #[test]

@@ -32,7 +32,7 @@ pub fn executed(inventory: &Inventory, changes: &Changes, key: &ModelKey) -> Opt
     Some(Statistics { batches: vec![Batches { rows: rows(own), count: 1, seconds }], ..*own })
 }
 
-/// Seconds per unit.
+/// GPU-seconds per unit.
 fn price(
     inventory: &Inventory,
     changes: &Changes,
@@ -40,7 +40,9 @@ fn price(
     units: &impl Fn(&Statistics) -> f64,
     depth: u32,
 ) -> Option<f64> {
-    match inventory.ready.get(key)?.parts() {
+    let model = inventory.ready.get(key)?;
+    match model.parts() {
+        [] if inventory.is_beside_gpus(model) => Some(0.0),
         [] => {
             let change = changes.get(key).filter(|change| units(change) > 0.0)?;
             Some(change.batches.iter().map(|batches| batches.seconds).sum::<f64>() / units(change))

@@ -1,11 +1,11 @@
-//! The tenants that exist now, with the limits that hold for them.
+//! The tenants and groups that exist now, with the limits that hold for them.
 
 mod alias;
 mod overrides;
 mod seats;
 mod usage;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub use alias::{Alias, Aliases};
 use arc_swap::ArcSwap;
@@ -13,7 +13,7 @@ pub use overrides::{Override, Overrides};
 use parking_lot::Mutex;
 pub use seats::{Occupant, Seat, Seats};
 use tidegate_protos::Status;
-use tidegate_scheduler::{TenantId, TenantSpec};
+use tidegate_scheduler::{Membership, NodeId, TenantId, TenantSpec};
 use tokio::time::Instant;
 pub use usage::{Ledger, Usage, UsageRow, add_growth};
 
@@ -42,12 +42,6 @@ pub struct Tenant {
 }
 
 impl Tenant {
-    fn follow_cap(&self, cap: Option<f64>) {
-        if let Some(share) = &self.memory {
-            share.is_paused.store(cap == Some(0.0), std::sync::atomic::Ordering::Relaxed);
-        }
-    }
-
     fn new(name: String, id: TenantId, rules: Arc<TenantRules>, has_others: bool) -> Arc<Tenant> {
         let (memory, last_seen) = (has_others.then(Arc::default), Instant::now().into());
         Arc::new(Tenant {
@@ -85,6 +79,28 @@ pub struct Roster {
 struct State {
     tenants: BTreeMap<String, Arc<Tenant>>,
     overrides: Overrides,
+    /// With what the file says.
+    groups: BTreeMap<String, (NodeId, TenantSpec)>,
+    group_overrides: Overrides,
+    hold_jobs_above: Option<Duration>,
+}
+
+pub struct Group {
+    pub name: String,
+    pub id: NodeId,
+    pub spec: TenantSpec,
+    pub changed: Override,
+}
+
+impl State {
+    fn group(&self, name: &str) -> Option<Group> {
+        let (&(id, file), changed) = (self.groups.get(name)?, self.group_overrides.named(name));
+        Some(Group { name: name.into(), id, spec: changed.apply(file), changed })
+    }
+
+    fn groups(&self) -> impl Iterator<Item = Group> {
+        self.groups.keys().filter_map(|name| self.group(name))
+    }
 }
 
 impl Roster {
@@ -100,6 +116,14 @@ impl Roster {
 
     pub fn apply(&self, config: &Config) {
         let (state, has_others) = (&mut *self.state.lock(), config.grants.is_some());
+        let mut before = std::mem::take(&mut state.groups);
+        for (name, &spec) in &config.groups {
+            let id =
+                before.remove(name).map_or_else(|| self.dispatcher.add_group(spec), |(id, _)| id);
+            state.groups.insert(name.clone(), (id, spec));
+        }
+        before.into_values().for_each(|(id, _)| self.dispatcher.apply(Change::RemoveGroup(id)));
+        state.hold_jobs_above = config.hold_jobs_above;
         let by_name: BTreeMap<_, _> =
             config.tenants.iter().map(|rules| (&rules.name, rules)).collect();
         state.tenants.retain(|_, tenant| {
@@ -123,18 +147,35 @@ impl Roster {
         self.publish(state);
     }
 
-    pub fn set_overrides(&self, overrides: Overrides) {
+    pub fn set_overrides(&self, tenants: &Overrides, groups: &Overrides) {
         let state = &mut *self.state.lock();
-        state.overrides = overrides;
-        self.publish(state);
+        if (&state.overrides, &state.group_overrides) != (tenants, groups) {
+            (state.overrides, state.group_overrides) = (tenants.clone(), groups.clone());
+            self.publish(state);
+        }
     }
 
     fn publish(&self, state: &State) {
-        for tenant in state.tenants.values() {
-            let spec = state.overrides.spec(&tenant.name, &tenant.rules.load());
-            self.dispatcher.apply(Change::Tenant(tenant.id, spec));
-            tenant.follow_cap(spec.cap);
-        }
+        state.groups().for_each(|group| self.dispatcher.apply(Change::Group(group.id, group.spec)));
+        state.tenants.values().for_each(|tenant| self.publish_tenant(state, tenant));
+    }
+
+    fn publish_tenant(&self, state: &State, tenant: &Tenant) {
+        let rules = tenant.rules.load();
+        let (spec, group) = (
+            state.overrides.spec(&tenant.name, &rules),
+            rules.group.as_ref().and_then(|name| state.group(name)),
+        );
+        let is_paused =
+            [spec.cap, group.as_ref().and_then(|group| group.spec.cap)].contains(&Some(0.0));
+        let membership = Membership {
+            group: group.map(|group| group.id),
+            hold_jobs_above: rules.hold_jobs_above(state.hold_jobs_above),
+        };
+        self.dispatcher.apply(Change::Tenant(tenant.id, spec, membership));
+        tenant.memory.iter().for_each(|share| {
+            share.is_paused.store(is_paused, std::sync::atomic::Ordering::Relaxed)
+        });
     }
 
     fn add(
@@ -147,7 +188,7 @@ impl Roster {
         let spec = state.overrides.spec(&name, rules);
         let id = self.dispatcher.add_tenant(spec);
         let tenant = Tenant::new(name.clone(), id, rules.clone(), has_others);
-        tenant.follow_cap(spec.cap);
+        self.publish_tenant(state, &tenant);
         state.tenants.insert(name, tenant.clone());
         tenant
     }
@@ -185,6 +226,18 @@ impl Roster {
         self.state.lock().tenants.values().cloned().collect()
     }
 
+    pub fn groups(&self) -> Vec<Group> {
+        self.state.lock().groups().collect()
+    }
+
+    pub fn group_of(&self, tenant: &Tenant) -> Option<Group> {
+        self.state.lock().group(tenant.rules.load().group.as_ref()?)
+    }
+
+    pub fn group_overrides(&self) -> Overrides {
+        self.state.lock().group_overrides.clone()
+    }
+
     pub fn overrides(&self) -> Overrides {
         self.state.lock().overrides.clone()
     }
@@ -201,13 +254,19 @@ impl Roster {
         }));
     }
 
+    /// A group's guarantee includes those of its tenants.
     fn guaranteed_gpus(&self) -> f64 {
-        let state = self.state.lock();
-        state
-            .tenants
-            .values()
-            .map(|tenant| state.overrides.spec(&tenant.name, &tenant.rules.load()).guarantee)
-            .sum()
+        let (state, mut by_group) = (self.state.lock(), BTreeMap::<_, f64>::new());
+        for tenant in state.tenants.values() {
+            let rules = tenant.rules.load();
+            *by_group.entry(rules.group.clone()).or_default() +=
+                state.overrides.spec(&tenant.name, &rules).guarantee;
+        }
+        for group in state.groups() {
+            let sum = by_group.entry(Some(group.name)).or_default();
+            *sum = sum.max(group.spec.guarantee);
+        }
+        by_group.values().sum()
     }
 }
 

@@ -7,7 +7,7 @@ use tidegate_scheduler::TenantSpec;
 
 use crate::base::config::{Amount, TenantRules};
 
-/// By the name of a tenant or template.
+/// By the name of a tenant, template or group.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Overrides(pub BTreeMap<String, Override>);
 
@@ -49,6 +49,15 @@ impl Override {
         }
     }
 
+    /// A cap, or being opportunistic, wins over a guarantee.
+    pub fn apply(self, file: TenantSpec) -> TenantSpec {
+        let (cap, opportunistic) =
+            (self.cap.unwrap_or(file.cap), self.opportunistic.unwrap_or(file.opportunistic));
+        let most = if opportunistic { 0.0 } else { cap.unwrap_or(f64::MAX) };
+        let guarantee = self.guarantee.unwrap_or(file.guarantee).min(most);
+        TenantSpec { weight: self.weight.unwrap_or(file.weight), guarantee, cap, opportunistic }
+    }
+
     pub fn keys(&self) -> Vec<String> {
         let keys = [
             ("cap", self.cap.is_some()),
@@ -61,18 +70,25 @@ impl Override {
 }
 
 impl Overrides {
-    pub fn of(&self, name: &str, rules: &TenantRules) -> Override {
-        let find = |name: &str| self.0.get(name).copied().unwrap_or_default();
-        find(name).over(find(&rules.name))
+    pub fn named(&self, name: &str) -> Override {
+        self.0.get(name).copied().unwrap_or_default()
     }
 
-    /// A cap, or being opportunistic, wins over a guarantee.
+    pub fn of(&self, name: &str, rules: &TenantRules) -> Override {
+        self.named(name).over(self.named(&rules.name))
+    }
+
     pub fn spec(&self, name: &str, rules: &TenantRules) -> TenantSpec {
-        let (changed, file) = (self.of(name, rules), rules.spec);
-        let (cap, opportunistic) =
-            (changed.cap.unwrap_or(file.cap), changed.opportunistic.unwrap_or(file.opportunistic));
-        let most = if opportunistic { 0.0 } else { cap.unwrap_or(f64::MAX) };
-        let guarantee = changed.guarantee.unwrap_or(file.guarantee).min(most);
-        TenantSpec { weight: changed.weight.unwrap_or(file.weight), guarantee, cap, opportunistic }
+        self.of(name, rules).apply(rules.spec)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// `None` resets it.
+    pub fn change(&mut self, name: &str, changed: Option<Override>) {
+        let before = self.0.remove(name).unwrap_or_default();
+        self.0.extend(changed.map(|changed| (name.into(), changed.over(before))));
     }
 }

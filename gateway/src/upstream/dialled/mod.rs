@@ -19,7 +19,7 @@ use tidegate_protos::{
 };
 use tokio::sync::Mutex;
 
-use super::{Chunks, Pending, Probed, Replies, Rpc, Streamed, Upstream, http_get};
+use super::{Chunks, Messages, Pending, Probed, Replies, Rpc, Streamed, Upstream, http_get};
 use crate::base::{
     config::BackendConfig,
     live::Live,
@@ -87,13 +87,30 @@ impl Upstream for Dialled {
         })
     }
 
-    fn stream(&self, Rpc { path, headers, framed, reply_limit }: Rpc) -> Pending<'_, Replies> {
+    fn stream(
+        &self,
+        Rpc { path, headers, framed, reply_limit }: Rpc,
+        more: Option<Messages>,
+    ) -> Pending<'_, Replies> {
         Box::pin(async move {
             let (channel, headers) = (self.channel().await?, self.with_pool_headers(headers));
             let shield = self.shield.clone();
             let opening = async move {
-                let call = channel.call(path, headers, framed).await?;
-                Ok(shield.around_replies(replies(call, reply_limit)))
+                let (mut body, call) = channel.start(path, headers).await?;
+                // If a send fails the stream is dead, and the response says why.
+                let _ = body.send_data(framed, more.is_none());
+                if let Some(mut more) = more {
+                    tokio::spawn(async move {
+                        while more
+                            .next()
+                            .await
+                            .is_some_and(|next| body.send_data(next, false).is_ok())
+                        {
+                        }
+                        let _ = body.send_data(Rope::default(), true);
+                    });
+                }
+                Ok(shield.around_replies(replies(call.await?, reply_limit)))
             };
             self.shield.around(opening).await
         })

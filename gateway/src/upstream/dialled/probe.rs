@@ -21,7 +21,7 @@ use tokio::{
 
 use super::{Dialled, HttpPool};
 use crate::{
-    base::config::HostPort,
+    base::{config::HostPort, tasks::timeout_awake},
     upstream::{Probed, http_get, whole_response},
 };
 
@@ -80,7 +80,7 @@ pub async fn probe(server: &Dialled, patience: Duration) -> Probed {
         pending().await
     };
     let answer = tokio::select! {
-        answer = timeout(patience, ask(server, &mut channel)) => answer,
+        answer = timeout_awake(patience, ask(server, &mut channel)) => answer,
         never = second_opinion => never,
     };
     let probed = match answer {

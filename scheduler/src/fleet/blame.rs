@@ -1,0 +1,127 @@
+//! What an attempt's outcome says about its lane and server, judged against their peers.
+
+use super::{Fleet, Standing, standing::Failure};
+use crate::{ModelId, Outcome, Request, ServerId, Time};
+
+impl Fleet {
+    pub fn record(
+        &mut self,
+        now: Time,
+        request: &Request,
+        server: ServerId,
+        sent: Time,
+        outcome: Outcome,
+    ) {
+        // A sequence's later steps cannot choose their server, and may all fail for one reason.
+        let is_evidence = request.step.as_ref().is_none_or(|step| step.start);
+        let (id, tenant) = (request.model, request.tenant);
+        let Some(lane) = self.lane(id, server) else { return };
+        let (was_well, failed_at) = (lane.standing.streak.is_none(), lane.standing.failed_at);
+        let (requests, on_gpu) = (lane.requests, !lane.spec.on_cpu);
+        let kind = match outcome {
+            Outcome::WorkerCrashed => Failure::Grave,
+            _ if request.repeatable => Failure::Retried,
+            _ => Failure::Final,
+        };
+        self.restand(now, id, server, |lane, host| match outcome {
+            Outcome::Served => {
+                lane.served(now);
+                if on_gpu {
+                    host.served(now);
+                }
+            }
+            Outcome::Failed | Outcome::Fatal | Outcome::WorkerCrashed => {
+                if is_evidence || kind == Failure::Grave {
+                    lane.failed(now, sent, kind, tenant);
+                }
+                // After one such error, the next may be in any words.
+                if outcome == Outcome::Fatal || host.is_doubted() {
+                    host.failed(now, sent, Failure::Grave, tenant);
+                }
+            }
+            Outcome::Full => lane.full(now, requests),
+            Outcome::Declined | Outcome::Broken | Outcome::Crashed => lane.rest(now),
+            Outcome::Invalid | Outcome::Unreachable | Outcome::Expired | Outcome::Dropped => {}
+        });
+
+        for accused in std::mem::take(&mut self.models[id].accused) {
+            let Some(standing) = self.lane(id, accused).map(|lane| &lane.standing) else {
+                continue;
+            };
+            let Some(streak) = standing.streak.filter(|_| is_accused(standing)) else { continue };
+            match outcome {
+                _ if !is_evidence || streak.tenant != tenant => {
+                    self.models[id].accused.push(accused)
+                }
+                Outcome::Served if failed_at < streak.since => {
+                    self.blame(now, id, accused, streak.since)
+                }
+                // A peer that was well fails this tenant's requests too.
+                Outcome::Failed if was_well => {
+                    self.restand(now, id, accused, |lane, _| lane.streak = None)
+                }
+                _ => self.models[id].accused.push(accused),
+            }
+        }
+        let model = &mut self.models[id];
+        let is_final =
+            |standing: &Standing| standing.streak.is_some_and(|it| it.kind == Failure::Final);
+        let standing = &model.lanes[server].standing;
+        if is_final(standing) && is_accused(standing) && !model.accused.contains(&server) {
+            model.accused.push(server);
+        }
+    }
+
+    /// A peer has served a request that was `sent` here and failed.
+    pub fn blame(&mut self, now: Time, model: ModelId, server: ServerId, sent: Time) {
+        self.restand(now, model, server, |lane, host| {
+            lane.blame(now, sent);
+            host.blame(now, sent);
+        });
+    }
+
+    /// A peer has served a request that was `sent` here and hangs.
+    pub fn blame_for_hang(&mut self, now: Time, model: ModelId, server: ServerId, sent: Time) {
+        self.restand(now, model, server, |lane, _| {
+            if lane.served_at.is_none_or(|at| at.since(sent) < now.since(at)) {
+                lane.eject(now);
+            }
+        });
+    }
+
+    pub fn start_probation(&mut self, now: Time, model: ModelId, server: ServerId) {
+        self.restand(now, model, server, |lane, host| {
+            [lane, host].into_iter().for_each(|it| it.start_probation(now))
+        });
+    }
+
+    /// Changes the standings of a lane and its server, and what follows from them.
+    fn restand(
+        &mut self,
+        now: Time,
+        id: ModelId,
+        server: ServerId,
+        change: impl FnOnce(&mut Standing, &mut Standing),
+    ) {
+        let model = &mut self.models[id];
+        let Some(lane) = model.lanes.get_mut(server) else { return };
+        let host = &mut self.servers[server].standing;
+        let state = |standing: &Standing| (standing.is_doubted(), standing.is_ejected());
+        let before = [state(&lane.standing), state(host)];
+        change(&mut lane.standing, host);
+        if state(&lane.standing) != before[0] {
+            model.review_at = now;
+        }
+        if state(host) != before[1] {
+            self.servers[server]
+                .models
+                .iter()
+                .for_each(|&model| self.models[model].review_at = now);
+        }
+        self.refresh_room(server);
+    }
+}
+
+fn is_accused(standing: &Standing) -> bool {
+    standing.is_shunned() && !standing.is_ejected()
+}

@@ -1,0 +1,268 @@
+//! The servers, the models on them, and who has room.
+//!
+//! A server has one budget. Each lane holds the part of it that its work in flight is of what would
+//! keep the server full of that model alone.
+
+mod blame;
+mod lane;
+mod model;
+mod server;
+mod standing;
+
+use std::collections::BTreeSet;
+
+pub use lane::{Lane, Load};
+pub use model::{Model, Ranked};
+pub use server::{Run, Server};
+use slotmap::{SecondaryMap, SlotMap};
+pub use standing::Standing;
+
+use crate::{
+    LaneSpec, ModelId, Policy, Request, ServerId, Statistics, Time,
+    estimate::Setting,
+    tuning::{SATURATED_AFTER, SHARED_FOR},
+};
+
+#[derive(Debug, Default)]
+pub struct Fleet {
+    pub policy: Policy,
+    pub servers: SlotMap<ServerId, Server>,
+    pub models: SlotMap<ModelId, Model>,
+    /// Apart from the servers, so that a thousand of them are a short read.
+    rooms: SecondaryMap<ServerId, Room>,
+    /// Lanes that only time keeps shut.
+    pub openings: BTreeSet<(Time, ModelId, ServerId)>,
+    /// By pool: until when a light tenant is expected back.
+    shared_until: Vec<Time>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Room {
+    /// Set aside for a trial, or doubted and busy.
+    #[default]
+    Shut,
+    /// Only lanes outside the budget may send.
+    Full,
+    Some,
+    IdleGpu,
+}
+
+impl Fleet {
+    pub fn lane(&self, model: ModelId, server: ServerId) -> Option<&Lane> {
+        self.models.get(model)?.lanes.get(server).map(|lane| &**lane)
+    }
+
+    pub fn lane_mut(&mut self, model: ModelId, server: ServerId) -> Option<&mut Lane> {
+        self.models.get_mut(model)?.lanes.get_mut(server).map(|lane| &mut **lane)
+    }
+
+    pub fn room(&self, server: ServerId) -> Room {
+        self.rooms.get(server).copied().unwrap_or_default()
+    }
+
+    pub fn is_open(&self, lane: &Ranked) -> bool {
+        lane.admits
+            && self.room(lane.server) >= if lane.is_budgeted { Room::Some } else { Room::Full }
+    }
+
+    /// `None` unless the lane takes work.
+    pub fn ranked(&self, model: ModelId, server: ServerId) -> Option<&Ranked> {
+        self.models[model].ranked.get(self.lane(model, server)?.rank?)
+    }
+
+    pub fn is_shunned(&self, lane: &Lane, server: ServerId) -> bool {
+        lane.standing.is_shunned() || self.servers[server].standing.is_shunned()
+    }
+
+    pub fn is_doubted(&self, lane: &Lane, server: ServerId) -> bool {
+        lane.standing.is_doubted() || self.servers[server].standing.is_doubted()
+    }
+
+    pub fn review(&mut self, now: Time, model: ModelId) {
+        self.models[model].review(now, &self.servers, self.policy);
+    }
+
+    /// Has budgets in the pool kept short for a while.
+    pub fn expect_light_tenant(&mut self, now: Time, pool: u8) {
+        let pool = usize::from(pool);
+        self.shared_until.resize(self.shared_until.len().max(pool + 1), Time::default());
+        self.shared_until[pool] = now.plus(SHARED_FOR);
+    }
+
+    /// `None` retires it.
+    pub fn set_lane(
+        &mut self,
+        now: Time,
+        id: ModelId,
+        server: ServerId,
+        spec: Option<LaneSpec>,
+        is_kept: bool,
+    ) {
+        let (Some(model), Some(host)) = (self.models.get_mut(id), self.servers.get_mut(server))
+        else {
+            return;
+        };
+        if let Some(spec) = spec.filter(|_| !model.lanes.contains_key(server)) {
+            model.lanes.insert(server, Lane::new(spec).into());
+            host.models.push(id);
+        }
+        let Some(lane) = model.lanes.get_mut(server) else { return };
+        host.busy_instances -=
+            lane.requests.min(lane.gpu_instances(host.gpus())).min(host.busy_instances);
+        (lane.spec, lane.retired, lane.is_kept) =
+            (spec.unwrap_or(lane.spec), spec.is_none(), is_kept);
+        host.busy_instances += lane.requests.min(lane.gpu_instances(host.gpus()));
+        self.relearn(now, id, server);
+        self.models[id].list_lanes();
+    }
+
+    pub fn remove_lane(&mut self, id: ModelId, server: ServerId) {
+        let model = &mut self.models[id];
+        model.lanes.remove(server);
+        model.review_at = Time::default();
+        self.servers[server].models.retain(|&model| model != id);
+    }
+
+    pub fn handle_statistics(
+        &mut self,
+        now: Time,
+        id: ModelId,
+        server: ServerId,
+        statistics: &Statistics,
+    ) {
+        if let Some(lane) = self.models.get_mut(id).and_then(|model| model.lanes.get_mut(server)) {
+            lane.handle_statistics(now, statistics, &mut self.servers[server]);
+            self.relearn(now, id, server);
+        }
+    }
+
+    /// `None` if there is no such lane.
+    pub fn start(&mut self, now: Time, request: &Request, server: ServerId) -> Option<Load> {
+        let model = self.models.get_mut(request.model)?;
+        let (lane, host) = (model.lanes.get_mut(server)?, &mut self.servers[server]);
+        let (before, instances) = (lane.seconds_in_flight(), lane.gpu_instances(host.gpus()));
+        let is_step = request.step.as_ref().is_some_and(|step| !step.start);
+        let load = lane.start(now, request.rows, request.size, is_step, host);
+        if host.requests == 0 {
+            host.busy_since = now;
+        }
+        host.requests += 1;
+        host.busy_instances += u32::from(lane.requests <= instances);
+        host.backlog.add(now, lane.seconds_in_flight() - before, host.gpus());
+        if lane.is_metered() {
+            host.meter.send(now.plus(lane.path), request.model, instances);
+        }
+        model.dispatches += 1;
+        lane.used_on = model.dispatches;
+        match lane.measured {
+            true => self.refresh(now, request.model, server),
+            false => self.relearn(now, request.model, server),
+        }
+        Some(load)
+    }
+
+    /// Returns the time that the attempt was executed for. Call [`relearn`](Self::relearn) next.
+    pub fn end(
+        &mut self,
+        now: Time,
+        id: ModelId,
+        server: ServerId,
+        load: &Load,
+        served: bool,
+    ) -> f64 {
+        let (model, host) = (&mut self.models[id], &mut self.servers[server]);
+        let (lane, gpus) = (&mut model.lanes[server], host.gpus());
+        let (others, was_measured) =
+            (host.backlog.seconds - lane.seconds_in_flight(), lane.measured);
+        let executed = lane.end(now, load, served, &mut host.meter, (id, gpus));
+        host.requests -= 1;
+        let freed = u32::from(lane.requests < lane.gpu_instances(gpus));
+        host.busy_instances = host.busy_instances.saturating_sub(freed).min(host.requests);
+        let rest = if host.requests == 0 { 0.0 } else { others + lane.seconds_in_flight() };
+        host.backlog.shrink_to(now, rest, gpus, lane.path);
+        if served && !was_measured && !lane.is_streaming() {
+            model.review_at = now;
+        }
+        executed
+    }
+
+    pub fn relearn(&mut self, now: Time, id: ModelId, server: ServerId) {
+        let host = &self.servers[server];
+        let setting = Setting {
+            gpus: host.gpus(),
+            is_saturated: host.requests > 0 && now.since(host.busy_since) > SATURATED_AFTER,
+            is_shared: self
+                .shared_until
+                .get(usize::from(host.spec.pool))
+                .is_some_and(|&until| now < until),
+        };
+        if let Some(lane) = self.models[id].lanes.get_mut(server) {
+            lane.relearn(host, setting);
+            self.refresh(now, id, server);
+        }
+    }
+
+    /// Works out whether the lane and its server have room. Call it after either has changed.
+    pub fn refresh(&mut self, now: Time, id: ModelId, server: ServerId) {
+        let Some(model) = self.models.get_mut(id) else { return };
+        let (Some(lane), Some(host)) = (model.lanes.get_mut(server), self.servers.get_mut(server))
+        else {
+            return;
+        };
+        let (gpus, is_budgeted) = (host.gpus(), lane.is_budgeted(self.policy));
+        let reach = f64::from(lane.gpu_instances(gpus).min(gpus)) / f64::from(gpus);
+        let holds = if is_budgeted && !lane.is_stalled { reach * lane.fill() } else { 0.0 };
+        let others = host.taken - std::mem::replace(&mut lane.holds, holds);
+        host.taken = if host.requests == 0 { 0.0 } else { others + holds };
+
+        let admits_at = lane.admits_at(self.policy);
+        if let Some(ranked) = lane.rank.and_then(|rank| model.ranked.get_mut(rank)) {
+            (ranked.admits, ranked.is_budgeted) =
+                (admits_at.is_some_and(|at| at <= now), is_budgeted);
+        }
+        let is_sooner =
+            |&at: &Time| at > now && lane.opens_at.is_none_or(|set| set <= now || at < set);
+        if let Some(at) = admits_at.filter(is_sooner) {
+            lane.opens_at = Some(at);
+            self.openings.insert((at, id, server));
+        }
+        if lane.retired && !lane.is_kept && lane.requests == 0 && lane.sequences == 0 {
+            self.remove_lane(id, server);
+        }
+        self.refresh_room(server);
+    }
+
+    pub fn refresh_room(&mut self, id: ServerId) {
+        let Some(server) = self.servers.get(id) else { return };
+        let room = match server {
+            _ if server.hosts_trial || server.requests >= server.standing.most_requests() => {
+                Room::Shut
+            }
+            // Sums of fractions fall just short.
+            _ if server.taken >= 1.0 - 1e-9 => Room::Full,
+            _ if server.busy_instances >= server.gpus() => Room::Some,
+            _ => Room::IdleGpu,
+        };
+        self.rooms.insert(id, room);
+    }
+
+    /// After a change of the server's settings, health or standing.
+    pub fn refresh_server(&mut self, now: Time, id: ServerId) {
+        for model in self.servers[id].models.clone() {
+            self.relearn(now, model, id);
+            self.models[model].review_at = Time::default();
+        }
+        self.refresh_room(id);
+    }
+
+    pub fn forget_retired(&mut self) {
+        let gone = self.servers.iter().filter(|(_, server)| server.retired && server.requests == 0);
+        for (id, models) in gone.map(|(id, server)| (id, server.models.clone())).collect::<Vec<_>>()
+        {
+            // A lane outlasts its last request if that was a sequence's first step.
+            models.into_iter().for_each(|model| self.remove_lane(model, id));
+            self.servers.remove(id);
+        }
+        self.models.retain(|_, model| !model.retired || !model.lanes.is_empty());
+    }
+}

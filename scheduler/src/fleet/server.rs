@@ -1,0 +1,98 @@
+//! What all lanes of one server have in common.
+
+use super::Standing;
+use crate::{Health, ModelId, NodeId, QueueId, ServerSpec, Time, average::Rate, estimate::Meter};
+
+#[derive(Debug)]
+pub struct Server {
+    pub spec: ServerSpec,
+    pub health: Health,
+    pub round_trip: f64,
+    pub standing: Standing,
+    pub models: Vec<ModelId>,
+    /// The part of its budget that its lanes hold.
+    pub taken: f64,
+    pub backlog: Backlog,
+    pub meter: Meter,
+    pub requests: u32,
+    /// Those of `requests` that migrated here, and those of opportunistic tenants.
+    pub guests: u32,
+    pub opportunists: u32,
+    /// Instances with work, over all models.
+    pub busy_instances: u32,
+    pub busy_since: Time,
+    pub run: Run,
+    pub gpus_in_use: Rate,
+    pub hosts_trial: bool,
+    /// Removed by the caller, and kept only for its work in flight.
+    pub retired: bool,
+}
+
+/// What a server was last sent.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Run {
+    pub queue: QueueId,
+    pub line: NodeId,
+    /// GPU-seconds that it has taken out of turn since it began with that queue.
+    pub out_of_turn: f64,
+}
+
+impl Server {
+    pub fn new(spec: ServerSpec) -> Server {
+        Server {
+            spec,
+            health: Health::Down,
+            round_trip: 0.0,
+            standing: Standing::default(),
+            models: Vec::new(),
+            taken: 0.0,
+            backlog: Backlog::default(),
+            meter: Meter::default(),
+            requests: 0,
+            guests: 0,
+            opportunists: 0,
+            busy_instances: 0,
+            busy_since: Time::default(),
+            run: Run::default(),
+            gpus_in_use: Rate::default(),
+            hosts_trial: false,
+            retired: false,
+        }
+    }
+
+    pub fn gpus(&self) -> u32 {
+        self.spec.gpus.max(1)
+    }
+
+    pub fn takes_work(&self) -> bool {
+        self.health == Health::Up && !self.standing.is_ejected()
+    }
+}
+
+/// Work in flight that `width` workers share.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Backlog {
+    pub seconds: f64,
+    /// When it should be done, as seen by a request that is sent now.
+    drains_at: Time,
+}
+
+impl Backlog {
+    pub fn add(&mut self, now: Time, seconds: f64, width: u32) {
+        self.seconds += seconds;
+        self.drains_at = self.drains_at.max(now).plus(seconds / f64::from(width));
+    }
+
+    /// After a reply. The server has been at the rest for up to a round trip.
+    pub fn shrink_to(&mut self, now: Time, seconds: f64, width: u32, path: f64) {
+        self.seconds = seconds.max(0.0);
+        let rest = self.seconds / f64::from(width);
+        self.drains_at = self.drains_at.clamp(now.plus(rest - path), now.plus(rest));
+    }
+
+    /// Work that is late by more than `usual` is expected to take as long again.
+    pub fn time_left(&self, now: Time, usual: f64) -> f64 {
+        let left = self.drains_at.since(now);
+        left.max(-left - usual).max(0.0)
+    }
+}

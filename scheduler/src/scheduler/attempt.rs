@@ -1,0 +1,146 @@
+//! An attempt's room on its server and its charge in the tree: taken, and given back.
+
+use super::{Permit, Scheduler, State};
+use crate::{
+    Dispatch, Event, Outcome, Refusal, RequestId, ServerId, Time, Way,
+    fairness::Charge,
+    fleet::{Lane, Run},
+    queue::Tier,
+    tuning::FIRST_ESTIMATE,
+};
+
+fn charge(lane: &Lane, seconds: f64, terms: Charge) -> Charge {
+    Charge {
+        seconds: if lane.spec.on_cpu { 0.0 } else { seconds },
+        work: seconds * lane.speed,
+        ..terms
+    }
+}
+
+impl Scheduler {
+    /// Sends a request to a server that has a lane for it, unless its time has run out.
+    pub(super) fn dispatch(&mut self, now: Time, id: RequestId, server: ServerId, way: Way) {
+        let tracked = &self.requests[id];
+        let (request, state, waited) =
+            (&tracked.request, tracked.state, now.since(tracked.arrived));
+        let (model, tenant) = (request.model, &self.tenants[request.tenant]);
+        if request.finish_by.is_some_and(|at| at <= now) {
+            return self.refuse(now, id, Refusal::Deadline);
+        }
+        if tracked.attempts.is_empty()
+            && waited > 0.0
+            && request.start_by.is_some_and(|at| at < now)
+        {
+            return self.refuse(now, id, Refusal::QueueTimeout);
+        }
+        let Some(lane) = self.fleet.lane(model, server) else {
+            return self.refuse(now, id, Refusal::NoModel);
+        };
+        let (estimate, pool) = (lane.estimate(request.size), lane.pool);
+        let terms = Charge {
+            is_exempt: self.settings.exempt.contains(pool),
+            is_step: request.step.as_ref().is_some_and(|step| !step.start),
+            is_owed: self.tree.limits_above(tenant.node).any(|limits| limits.owed_from() <= now),
+            ..Charge::default()
+        };
+        let charge = charge(lane, if estimate > 0.0 { estimate } else { FIRST_ESTIMATE }, terms);
+        let (node, queue) = match state {
+            State::Queued { queue, line, .. } => (line, Some(queue)),
+            _ => {
+                (self.tree.caller(tenant.node_for(&self.fleet.models[model]), request.caller), None)
+            }
+        };
+        let (waited_for, tenant) = (self.reason_for_wait(now, id), request.tenant);
+        let Some(load) = self.fleet.start(now, request, server) else { return };
+        self.leave_queue(id, State::Running);
+        self.tree.start(now, node, &charge, !matches!(way, Way::Run | Way::Fill));
+
+        let tier = queue.map_or(Tier::Regular, |queue| self.queues[queue].class.tier);
+        let host = &mut self.fleet.servers[server];
+        host.guests += u32::from(way == Way::Migration);
+        host.opportunists += u32::from(tier == Tier::Opportunistic);
+        if let Some(queue) = queue {
+            let out_of_turn = if queue == host.run.queue { host.run.out_of_turn } else { 0.0 };
+            let out_of_turn = out_of_turn + if way == Way::Run { charge.seconds } else { 0.0 };
+            host.run = Run { queue, line: node, out_of_turn };
+            self.queues[queue].moved_at = now;
+            self.tenants[tenant].note_dispatch(now, waited);
+        }
+        let awaits_pool = |&queue: &_| self.pools_of(&self.queues[queue]).contains(pool);
+        if queue.is_some()
+            && self.tenants[tenant].waiting == 0
+            && self.backlog.iter().any(awaits_pool)
+        {
+            self.fleet.expect_light_tenant(now, pool);
+        }
+        match way {
+            Way::Probation => self.fleet.start_probation(now, model, server),
+            Way::Recheck => {
+                self.fleet.models[model].rechecked_on = self.fleet.models[model].dispatches
+            }
+            _ => {}
+        }
+
+        let (stuck, answering, aborted) = Default::default();
+        let permit = Permit {
+            request: id,
+            server,
+            node,
+            load,
+            charge,
+            way,
+            tier,
+            stuck,
+            answering,
+            aborted,
+        };
+        let (permit, attempts) = (self.permits.insert(permit), &mut self.requests[id].attempts);
+        let rescue = !attempts.is_empty();
+        attempts.push((permit, server));
+        self.events.push_back(Event::Dispatch(Dispatch {
+            request: id,
+            permit,
+            server,
+            waited_for,
+            way,
+            rescue,
+        }));
+        self.pin_sequence(id, server);
+    }
+
+    /// Frees the permit's room, learns from it, and returns the GPU-seconds that it cost.
+    pub(super) fn release(&mut self, now: Time, permit: &Permit, outcome: Outcome) -> f64 {
+        let (request, server, sent) =
+            (&self.requests[permit.request].request, permit.server, permit.load.mark.sent);
+        let is_timed = !permit.stuck && sent >= self.resumed_at;
+        let served = is_timed && matches!(outcome, Outcome::Served | Outcome::Expired);
+        let executed = self.fleet.end(now, request.model, server, &permit.load, served);
+        let lane = &self.fleet.models[request.model].lanes[server];
+        let cost = match outcome {
+            Outcome::Invalid | Outcome::Full | Outcome::Declined | Outcome::Unreachable => {
+                Charge::default()
+            }
+            Outcome::Served | Outcome::Expired | Outcome::Failed if is_timed => {
+                charge(lane, executed, permit.charge)
+            }
+            Outcome::Dropped if is_timed && permit.answering => {
+                charge(lane, executed, permit.charge)
+            }
+            // A GPU does not stop in mid-batch.
+            _ => permit.charge,
+        };
+        self.tree.finish(now, permit.node, &permit.charge, &cost);
+        self.tenants[request.tenant].note_use(now, lane.pool, cost.seconds);
+
+        let host = &mut self.fleet.servers[server];
+        host.gpus_in_use.add(now, cost.seconds);
+        host.guests -= u32::from(permit.way == Way::Migration);
+        host.opportunists -= u32::from(permit.tier == Tier::Opportunistic);
+        if outcome == Outcome::Served && sent >= self.resumed_at {
+            self.fleet.models[request.model].record_stay(now, now.since(sent));
+        }
+        self.fleet.record(now, request, server, sent, outcome);
+        self.fleet.relearn(now, request.model, server);
+        cost.seconds
+    }
+}

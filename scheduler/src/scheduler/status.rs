@@ -1,0 +1,236 @@
+//! What the scheduler can say about itself. Nothing here changes it.
+
+use std::collections::BTreeMap;
+
+use super::{Scheduler, tenants::Tenant};
+use crate::{
+    Health, LaneStatus, ModelId, NodeId, PoolStatus, Pools, ServerId, Soundness, TenantId,
+    TenantStatus, Time, Wait,
+    fleet::Server,
+    queue::Queue,
+    tuning::{CANDIDATES, DEMAND_HORIZON, DEMAND_PATIENCE},
+};
+
+fn members(pools: Pools) -> impl Iterator<Item = usize> {
+    (0..Pools::MAX_COUNT).filter(move |&pool| pools.contains(pool as u8))
+}
+
+impl Scheduler {
+    fn backlog(&self) -> impl Iterator<Item = &Queue> {
+        self.backlog.iter().map(|&id| &self.queues[id])
+    }
+
+    pub(super) fn pools_of(&self, queue: &Queue) -> Pools {
+        self.fleet.models[queue.class.model].pools & queue.class.affinity.allowed
+    }
+
+    pub fn waiting(&self, model: ModelId) -> usize {
+        self.backlog()
+            .filter(|queue| queue.class.model == model)
+            .map(|queue| queue.all.requests)
+            .sum()
+    }
+
+    pub fn lanes(&self, model: ModelId) -> impl Iterator<Item = LaneStatus> {
+        let lanes = self.fleet.models.get(model).into_iter().flat_map(|model| model.serving());
+        lanes.map(|(server, lane)| lane.status(server, &self.fleet.servers[server]))
+    }
+
+    /// The GPUs of the servers that take work.
+    pub fn gpus(&self) -> u32 {
+        self.fleet
+            .servers
+            .values()
+            .filter(|it| it.takes_work())
+            .map(Server::gpus)
+            .fold(0, u32::saturating_add)
+    }
+
+    pub fn gpus_in_use(&self, now: Time, server: ServerId) -> f64 {
+        self.fleet.servers.get(server).map_or(0.0, |server| server.gpus_in_use.at(now))
+    }
+
+    /// Attempts that the server has not answered yet.
+    pub fn in_flight(&self, server: ServerId) -> u32 {
+        self.fleet.servers.get(server).map_or(0, |server| server.requests)
+    }
+
+    /// Whether the server has work in flight, or open sequences.
+    pub fn is_busy(&self, id: ServerId) -> bool {
+        let has_sequences =
+            |&model| self.fleet.lane(model, id).is_some_and(|lane| lane.sequences > 0);
+        self.fleet
+            .servers
+            .get(id)
+            .is_some_and(|it| it.requests > 0 || it.models.iter().any(has_sequences))
+    }
+
+    pub fn soundness(&self, id: ServerId) -> Soundness {
+        match self.fleet.servers.get(id).filter(|server| server.health != Health::Down) {
+            Some(server) if server.standing.is_ejected() => Soundness::Sick,
+            Some(server) if server.standing.is_shunned() => Soundness::Doubted,
+            _ => Soundness::Sound,
+        }
+    }
+
+    /// No request is known and no capacity is held.
+    pub fn is_idle(&self) -> bool {
+        self.requests.is_empty()
+            && self.permits.is_empty()
+            && self.backlog.is_empty()
+            && self.tree.load(self.tree.root) == (0, 0)
+            && self
+                .tenants
+                .values()
+                .all(|it| it.requests == 0 && it.waiting == 0 && it.urgent.is_empty())
+            && self
+                .fleet
+                .servers
+                .values()
+                .all(|it| it.requests + it.guests + it.opportunists == 0 && !it.hosts_trial)
+    }
+
+    fn node_status(&self, now: Time, id: NodeId) -> TenantStatus {
+        self.tree.limits(id).map_or_else(TenantStatus::default, |limits| {
+            let (waiting, running) = self.tree.load(id);
+            TenantStatus { gpus: limits.gpus.at(now), running, waiting, ..TenantStatus::default() }
+        })
+    }
+
+    pub fn tenant_status(&self, now: Time, id: TenantId) -> TenantStatus {
+        let Some(tenant) = self.tenants.get(id) else { return TenantStatus::default() };
+        let own = self.node_status(now, tenant.node);
+        let awaited = self
+            .backlog()
+            .take_while(|_| tenant.waiting > 0)
+            .filter(|it| it.by_tenant.contains_key(&id));
+        let heads = [tenant.node, tenant.cpu_node]
+            .into_iter()
+            .flat_map(|node| self.tree.heads(node).take(8 * CANDIDATES));
+        let first = heads.min_by_key(|&id| self.requests[id].arrived);
+        let held_jobs = tenant.door.held();
+        TenantStatus {
+            pools: Pools(
+                awaited
+                    .fold(tenant.pools_in_use(now).0, |bits, queue| bits | self.pools_of(queue).0),
+            ),
+            running: own.running + self.tree.load(tenant.cpu_node).1,
+            waiting: tenant.waiting,
+            held_jobs,
+            queue_delay: first.map_or(0.0, |id| now.since(self.requests[id].arrived)),
+            waiting_for: match first.and_then(|id| self.reason_for_wait(now, id)) {
+                None | Some(Wait::FullWindows | Wait::FasterServer | Wait::Share)
+                    if held_jobs > 0 =>
+                {
+                    Some(Wait::NewJob)
+                }
+                why => why,
+            },
+            ..own
+        }
+    }
+
+    /// Whether more GPUs would do it any good.
+    fn is_eager(&self, now: Time, tenant: &Tenant) -> bool {
+        !tenant.is_opportunistic
+            && !self.tree.limits_above(tenant.node).any(|limits| limits.is_bound_by_cap(now))
+    }
+
+    /// For each pool of a model, the requests in it, and the GPUs due to the tenants that wait for it.
+    pub fn model_activity(&self, now: Time, id: ModelId) -> BTreeMap<u8, (f64, f64)> {
+        let mut pools = BTreeMap::<_, (f64, f64)>::new();
+        let lanes = self.fleet.models.get(id).into_iter().flat_map(|model| model.lanes.values());
+        lanes
+            .filter(|lane| lane.requests > 0)
+            .for_each(|it| pools.entry(it.pool).or_default().0 += f64::from(it.requests));
+        for queue in self.backlog().filter(|queue| queue.class.model == id) {
+            let eager = queue
+                .by_tenant
+                .keys()
+                .map(|&id| &self.tenants[id])
+                .filter(|it| self.is_eager(now, it));
+            let due: f64 = eager
+                .filter_map(|tenant| self.tree.limits(tenant.node))
+                .map(|it| it.slice.due)
+                .sum();
+            members(self.pools_of(queue))
+                .for_each(|pool| pools.entry(pool as u8).or_default().1 += due);
+        }
+        pools
+    }
+
+    /// By pool index, with the GPUs that each could put to use.
+    pub fn pools(&self, now: Time) -> [PoolStatus; Pools::MAX_COUNT] {
+        let mut pools = [PoolStatus::default(); Pools::MAX_COUNT];
+        for server in self.fleet.servers.values() {
+            let Some(pool) = pools.get_mut(usize::from(server.spec.pool)) else { continue };
+            pool.gpus_in_use += server.gpus_in_use.at(now);
+            if server.takes_work() {
+                (pool.servers, pool.gpus) =
+                    (pool.servers + 1, pool.gpus.saturating_add(server.gpus()));
+            }
+        }
+        let (mut room, mut awaited) = (BTreeMap::new(), 0);
+        for (tenant, allowed, asked, gpus) in self.wishes(now) {
+            let is_served = members(allowed).any(|pool| pools[pool].servers > 0);
+            let is_paused =
+                self.tree.limits_above(tenant.node).any(|limits| limits.whole.cap == Some(0.0));
+            let may_grow = !tenant.is_opportunistic && (!is_served || self.is_eager(now, tenant));
+            for pool in members(asked) {
+                let is_exempt =
+                    self.settings.exempt.contains(pool as u8) && !tenant.is_opportunistic;
+                let mut granted = if is_exempt || may_grow {
+                    gpus / f64::from(asked.0.count_ones())
+                } else {
+                    0.0
+                };
+                let capping = || self.tree.path(tenant.node).filter(|_| !is_exempt);
+                for (node, limits) in
+                    capping().filter_map(|node| Some((node, self.tree.limits(node)?)))
+                {
+                    let cap = limits.whole.cap.map_or(f64::MAX, |cap| cap * limits.slice.part);
+                    granted = granted
+                        .min(*room.entry(node).or_insert((cap - limits.gpus.at(now)).max(0.0)));
+                }
+                capping().for_each(|node| _ = room.entry(node).and_modify(|room| *room -= granted));
+                pools[pool].gpus_demanded += granted;
+                awaited |=
+                    u64::from(granted > 0.0 || !is_served && (is_exempt || !is_paused)) << pool;
+            }
+        }
+        for (pool, index) in pools.iter_mut().zip(0..) {
+            let least = if pool.servers == 0 && Pools(awaited).contains(index) { 1.0 } else { 0.0 };
+            // A decaying rate never reaches zero, and an autoscaler would round it up to a server.
+            pool.gpus_demanded =
+                ((pool.gpus_demanded + pool.gpus_in_use).max(least) * 1e3).round() / 1e3;
+        }
+        pools
+    }
+
+    /// For waiting requests and held jobs: whose, where they may run, where they ask to, and for how many GPUs.
+    fn wishes(&self, now: Time) -> impl Iterator<Item = (&Tenant, Pools, Pools, f64)> {
+        let queued = self.backlog().flat_map(move |queue| {
+            let allowed = self.pools_of(queue);
+            let preferred = allowed & queue.class.affinity.preferred;
+            let seconds_per_unit = self.fleet.models[queue.class.model].seconds_per_unit;
+            queue.by_tenant.iter().map(move |(&id, amount)| {
+                let tenant = &self.tenants[id];
+                let is_choosy = preferred != Pools::NONE && tenant.wait(now) <= DEMAND_PATIENCE;
+                // No request can use more than one GPU.
+                let gpus =
+                    (amount.size * seconds_per_unit / DEMAND_HORIZON).min(amount.requests as f64);
+                (tenant, allowed, if is_choosy { preferred } else { allowed }, gpus)
+            })
+        });
+        // A held job is taken to need what one of its tenant's running jobs gets.
+        let held =
+            self.tenants.values().filter(|tenant| tenant.door.held() > 0).map(move |tenant| {
+                let (pools, each) = (
+                    tenant.pools_in_use(now),
+                    self.node_status(now, tenant.node).gpus / tenant.jobs.max(1) as f64,
+                );
+                (tenant, pools, pools, each * tenant.door.held() as f64)
+            });
+        queued.chain(held)
+    }
+}
