@@ -8,6 +8,7 @@
  * @typedef {{
  *   name: string, requests: number, unmeasured: {served: number, failed: number}, seconds: number, requests_per_second: number,
  *   requests_per_second_ci95: number | null, items_per_second: number, round_trip_ms: number | null,
+ *   jobs?: {started: number, finished: number, died: number},
  *   events_per_second: number | null, unloaded_events_per_second: number | null,
  *   sent_mb_per_second: number, received_mb_per_second: number,
  *   latency_ms: Percentiles, service_ms: Percentiles, first_response_ms: Percentiles | null,
@@ -57,6 +58,7 @@ const sent = (/** @type {View} */ view) => failures(view) + view.requests + view
 const share = (/** @type {number} */ part, /** @type {number} */ whole) =>
   (part / (whole || 1)).toLocaleString("en-US", { style: "percent", maximumSignificantDigits: 3 });
 const optional = (/** @type {number | null} */ value) => (value === null ? null : figure(value));
+const finishedJobs = (/** @type {View} */ { jobs }) => (jobs ? `${plain(jobs.finished)} of ${plain(jobs.started)}` : null);
 /** Percentiles of no requests arrive as zeros. @param {View} view @param {keyof Percentiles} key */
 const latency = (view, key) => figure(view.requests > 0 ? view.latency_ms[key] : null);
 /** @param {View} view */
@@ -128,6 +130,7 @@ function showLevelTable() {
     ["Requests/s", ({ all }) => throughput(all)],
     ["Inferences/s", ({ all }) => figure(all.items_per_second)],
     ["Events/s", ({ all }) => optional(all.events_per_second)],
+    ["Jobs finished", ({ all }) => finishedJobs(all)],
     ["p50 ms", ({ all }) => latency(all, "p50")],
     ["p90 ms", ({ all }) => latency(all, "p90")],
     ["p99 ms", ({ all }) => latency(all, "p99")],
@@ -270,6 +273,7 @@ function showSideBySide(id, kind, views) {
     [capital(kind), (view) => view.name],
     ["Requests/s", throughput],
     ["Events/s", (view) => optional(view.events_per_second)],
+    ["Jobs finished", finishedJobs],
     ["p50 ms", (view) => latency(view, "p50")],
     ["p99 ms", (view) => latency(view, "p99")],
     ["Round trip ms", (view) => optional(view.round_trip_ms)],
@@ -304,7 +308,9 @@ function showView(level, view, scope) {
     ["Median latency", latency(view, "p50"), " ", small("ms")],
     ["p99 latency", latency(view, "p99"), " ", small("ms")],
     ["Failed", plain(failed), " ", small(`of ${plain(sent(view))}${early > 0 ? `, ${plain(early)} before the measured time` : ""}`)],
-    ["Round trip", figure(view.round_trip_ms), " ", small("ms")],
+    view.jobs
+      ? ["Jobs finished", plain(view.jobs.finished), " ", small(`of ${plain(view.jobs.started)}, ${plain(view.jobs.died)} died`)]
+      : ["Round trip", figure(view.round_trip_ms), " ", small("ms")],
     ["Sent", figure(view.sent_mb_per_second), " ", small("MB/s")],
   ]);
   // The heading already has those of a lone level.

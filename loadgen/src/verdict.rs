@@ -25,7 +25,7 @@ enum Figure {
     Latency(Option<f64>),
     Errors,
     ErrorPercent,
-    Rate(fn(&Summary) -> Option<f64>),
+    Number(fn(&Summary) -> Option<f64>),
 }
 
 impl FromStr for Threshold {
@@ -48,11 +48,16 @@ impl FromStr for Threshold {
             "max" => Figure::Latency(Some(100.0)),
             "errors" if value.ends_with('%') => Figure::ErrorPercent,
             "errors" => Figure::Errors,
-            "requests_per_second" => Figure::Rate(|summary| Some(summary.requests_per_second)),
-            "items_per_second" => Figure::Rate(|summary| Some(summary.items_per_second)),
-            "events_per_second" => Figure::Rate(|summary| summary.events_per_second),
+            "requests_per_second" => Figure::Number(|summary| Some(summary.requests_per_second)),
+            "items_per_second" => Figure::Number(|summary| Some(summary.items_per_second)),
+            "events_per_second" => Figure::Number(|summary| summary.events_per_second),
+            "jobs_finished" if value.ends_with('%') => Figure::Number(|summary| {
+                Some(100.0 * summary.job_count(|jobs| jobs.finished)? / summary.jobs.started.0 as f64)
+            }),
+            "jobs_finished" => Figure::Number(|summary| summary.job_count(|jobs| jobs.finished)),
+            "jobs_died" => Figure::Number(|summary| summary.job_count(|jobs| jobs.died)),
             name => Figure::Latency(Some(percentile(name).ok_or_else(|| {
-                format!("`{name}` is none of mean, pN, max, errors, requests_per_second, items_per_second and events_per_second")
+                format!("`{name}` is none of mean, pN, max, errors, requests_per_second, items_per_second, events_per_second, jobs_finished and jobs_died")
             })?)),
         };
         let number = |text: &str| {
@@ -65,6 +70,7 @@ impl FromStr for Threshold {
         let limit = match figure {
             Figure::Latency(_) => 1e3 * value.parse::<Span>()?.as_secs_f64(),
             Figure::ErrorPercent => number(value.trim_end_matches('%'))?,
+            _ if name.trim() == "jobs_finished" => number(value.trim_end_matches('%'))?,
             _ => number(value)?,
         };
         Ok(Threshold { text: text.into(), group, figure, allowed, limit })
@@ -88,7 +94,7 @@ impl Threshold {
                 }
                 Figure::Errors => Some(summary.tally.failed() as f64),
                 Figure::ErrorPercent => Some(100.0 * summary.error_share()),
-                Figure::Rate(rate) => rate(&summary),
+                Figure::Number(number) => number(&summary),
             });
             let found = match value {
                 Some(value) if self.allowed[(value.total_cmp(&self.limit) as i8 + 1) as usize] => {

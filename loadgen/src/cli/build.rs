@@ -123,8 +123,9 @@ impl PlanFlags {
             }
         }
         let length = self.length(&scenario, &workloads, has_agents)?;
-        let usual_warmup =
-            Span::from_millis(if matches!(length, Length::Duration(_)) { 1000 } else { 0 });
+        let warms_up =
+            matches!(length, Length::Duration(_)) && !workloads.iter().any(Workload::is_finite);
+        let usual_warmup = Span::from_millis(if warms_up { 1000 } else { 0 });
         let measure = &self.measure;
         let plan = Plan {
             workloads,
@@ -164,7 +165,11 @@ impl PlanFlags {
         let usual = (has_agents || self.model.is_none() || measure.metrics_listen.is_some())
             .then(|| Span::from_millis(staged_ms.unwrap_or(USUAL_DURATION_MS)));
         let is_counted = measure.measurement_mode == "count_windows";
-        Ok(match (measure.request_count, measure.duration.or(scenario.duration).or(usual)) {
+        let given = measure.duration.or(scenario.duration);
+        Ok(match (measure.request_count, given.or(usual)) {
+            (0, _) if given.is_none() && workloads.iter().all(Workload::is_finite) => {
+                Length::UntilJobsEnd
+            }
             (0, Some(duration)) => Length::Duration(duration),
             (0, None) => Length::UntilStable(Stability {
                 window: Span::from_millis(if is_counted {

@@ -176,30 +176,31 @@ impl Client {
         Ok((server, model))
     }
 
-    /// What the real client asks before its first event. Any failure would end the real job.
+    /// What the real client asks before its first event. Any failure would end the real job. It
+    /// sets no deadline, and a gateway may hold a new job here for long.
     pub async fn start_job(&self, job: &Job, name: &str, version: &str) -> Result<(), Failure> {
         let failed = |call: &'static str| {
             move |status: Status| Failure::new(format!("start-up {call}"), status)
         };
         if job.client == JobClient::Cmssw {
-            if_offered(in_time(self.ready_models()).await).map_err(failed("RepositoryIndex"))?;
+            if_offered(self.ready_models().await).map_err(failed("RepositoryIndex"))?;
         }
         for _ in 0..job.threads {
             match job.client {
                 JobClient::None => break,
                 JobClient::Cmssw | JobClient::Larsoft => {
-                    in_time(self.config(name, version)).await.map_err(failed("ModelConfig"))?;
-                    in_time(self.metadata(name, version)).await.map_err(failed("ModelMetadata"))?;
+                    self.config(name, version).await.map_err(failed("ModelConfig"))?;
+                    self.metadata(name, version).await.map_err(failed("ModelMetadata"))?;
                 }
                 JobClient::Atlas => {
                     let live = self.confirm(method!("ServerLive"), &(), "/v2/health/live");
-                    in_time(live).await.map_err(failed("ServerLive"))?;
+                    live.await.map_err(failed("ServerLive"))?;
                     let ready = self.confirm(method!("ServerReady"), &(), "/v2/health/ready");
-                    in_time(ready).await.map_err(failed("ServerReady"))?;
+                    ready.await.map_err(failed("ServerReady"))?;
                     let (request, route) =
                         (named(name, version), ModelAction::Ready.path(name, version));
                     let ready = self.confirm(method!("ModelReady"), &request, &route);
-                    in_time(ready).await.map_err(failed("ModelReady"))?;
+                    ready.await.map_err(failed("ModelReady"))?;
                 }
             }
         }

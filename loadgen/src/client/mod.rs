@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// An unreachable or silent server fails the run after this long.
-const SETUP_TIMEOUT: Duration = Duration::from_secs(5);
+pub const SETUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// gRPC's own limit.
 const LARGEST_REPLY: usize = i32::MAX as usize;
 /// More at once would overflow a listen queue, and wait a second for the retry.

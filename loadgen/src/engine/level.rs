@@ -13,14 +13,15 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use super::{
     judge,
     observer::{self, GpuSamples, Snapshot},
+    phase::Phase,
     recorder::{KEPT_WINDOWS, Recorder},
-    senders::{self, Phase},
+    senders,
     stream::Stream,
 };
 use crate::{
     client::Client,
     output::export::Export,
-    plan::{Length, Load, Plan, Stability},
+    plan::{Length, Load, Plan, Stability, Workload},
     result::{Label, Part, Warning, WarningKind, unix_seconds},
 };
 
@@ -162,7 +163,10 @@ impl Ready {
             marks.lock().is_unstable = !is_stable;
             self.each(|recorder| recorder.close(phase.seconds(Instant::now())));
         } else if let Some(until) = phase.until {
-            tokio::time::sleep_until(until.into()).await;
+            tokio::select! {
+                () = tokio::time::sleep_until(until.into()) => {}
+                () = phase.tasks.wait(), if self.plan.workloads.iter().all(Workload::is_finite) => {}
+            }
         } else {
             phase.tasks.wait().await;
         }
@@ -252,8 +256,8 @@ impl Ready {
             tokio::time::sleep(PROGRESS_EVERY).await;
             let (now, mut is_waiting) = (phase.seconds(Instant::now()), phase.over.is_cancelled());
             for recorder in self.streams.iter().map(|stream| stream.recorder.lock()) {
-                (last_sign, is_waiting) =
-                    (last_sign.max(recorder.last_end), is_waiting || recorder.in_flight > 0);
+                last_sign = last_sign.max(recorder.last_end);
+                is_waiting |= recorder.in_flight + recorder.starting > 0;
             }
             match is_waiting {
                 true if now - last_sign > patience => return,

@@ -1,8 +1,10 @@
 //! Runs a plan from this machine, one level at a time.
 
+mod jobs;
 mod judge;
 mod level;
 mod observer;
+mod phase;
 mod recorder;
 mod schedule;
 mod senders;
@@ -23,10 +25,10 @@ pub use self::{
 };
 use self::{sequences::Sequencer, stream::Stream};
 use crate::{
-    client::{CONNECTING_AT_ONCE, Client, Endpoint},
+    client::{CONNECTING_AT_ONCE, Client, Endpoint, SETUP_TIMEOUT},
     data::Source,
     output::export::Export,
-    plan::{Format, Load, Plan, Protocol, Target, Workload},
+    plan::{Format, Job, Load, Plan, Protocol, Target, Workload},
     result::Part,
 };
 
@@ -156,12 +158,18 @@ impl Session {
             export: self.export.clone(),
             numbers: 0.into(),
         };
-        if let Load::Jobs(job) = &workload.load {
+        // For a job with a number of events, starting is part of the run.
+        if let Load::Jobs(job @ Job { events: None, .. }) = &workload.load {
             let at_first = futures_util::stream::iter(
                 0..jobs.min((amount * workload.stages.factor(0.0)).round() as usize),
             );
-            let start = async |lane| drop(senders::start_job(&stream, job, lane).await);
-            at_first.for_each_concurrent(CONNECTING_AT_ONCE, start).await;
+            let start = async |lane| {
+                tokio::time::timeout(SETUP_TIMEOUT, jobs::start_up(&stream, job, lane))
+                    .await
+                    .map(drop)
+            };
+            // A gateway may hold jobs until others have been served. Those start in the run.
+            let _ = at_first.map(Ok).try_for_each_concurrent(CONNECTING_AT_ONCE, start).await;
         }
         Ok(Arc::new(stream))
     }

@@ -6,7 +6,7 @@ use crate::{
     client::Failure,
     result::{
         latencies::Latencies,
-        tally::{Finished, Tally},
+        tally::{Finished, Jobs, Tally},
         timeline::Interval,
     },
 };
@@ -22,6 +22,8 @@ pub struct Recorder {
     /// The end of the last window, once it is known.
     until: Option<f64>,
     pub in_flight: u64,
+    /// Jobs that are in their start-up calls.
+    pub starting: u64,
     pub last_due: f64,
     pub last_end: f64,
     /// Warm-up included, since that is when queues are empty.
@@ -125,6 +127,10 @@ impl Recorder {
                 count_failure(&mut self.earlier, failure, timing.latency);
             }
         }
+    }
+
+    pub fn jobs(&mut self) -> &mut Jobs {
+        &mut self.earlier.jobs
     }
 
     pub fn record_event(&mut self, now: f64) {

@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 
 use super::{
     Prepared,
+    phase::Phase,
     recorder::{Recorder, Success, Timing},
-    senders::Phase,
     sequences::Sequence,
 };
 use crate::{

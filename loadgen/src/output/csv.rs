@@ -35,6 +35,13 @@ const COLUMNS: [(&str, Figure); 24] = [
     ("compute_ms", |s| s.split_ms.compute),
 ];
 
+/// These follow the warnings, so that no released column moves.
+const LAST_COLUMNS: [(&str, Figure); 3] = [
+    ("jobs_started", |s| s.job_count(|jobs| jobs.started)),
+    ("jobs_finished", |s| s.job_count(|jobs| jobs.finished)),
+    ("jobs_died", |s| s.job_count(|jobs| jobs.died)),
+];
+
 fn if_served(summary: &Summary, latency: f64) -> Option<f64> {
     (summary.requests > 0).then_some(latency)
 }
@@ -43,7 +50,11 @@ pub fn write(results: &Results, out: &mut dyn Write) -> anyhow::Result<()> {
     let mut table = csv::Writer::from_writer(out);
     let names = COLUMNS.map(|column| column.0);
     table.write_record(
-        ["load_unit", "load", "group", "name"].iter().chain(&names).chain(&["warnings"]),
+        ["load_unit", "load", "group", "name"]
+            .iter()
+            .chain(&names)
+            .chain(&["warnings"])
+            .chain(&LAST_COLUMNS.map(|column| column.0)),
     )?;
     for level in &results.levels {
         let sites = level.by(|part| &part.site).into_iter().map(|group| ("site", group));
@@ -59,11 +70,14 @@ pub fn write(results: &Results, out: &mut dyn Write) -> anyhow::Result<()> {
                 csv_cell(name),
             ];
             let rounded = |value: f64| ((value * 1e4).round() / 1e4).to_string();
-            let figures = COLUMNS.map(|column| column.1(&summary).map(rounded).unwrap_or_default());
+            let cell = |column: (_, Figure)| column.1(&summary).map(rounded).unwrap_or_default();
             let warnings: Vec<_> =
                 summary.warnings.iter().map(|warning| warning.message.as_str()).collect();
             table.write_record(
-                keys.into_iter().chain(figures).chain([csv_cell(&warnings.join("; "))]),
+                keys.into_iter()
+                    .chain(COLUMNS.map(cell))
+                    .chain([csv_cell(&warnings.join("; "))])
+                    .chain(LAST_COLUMNS.map(cell)),
             )?;
         }
     }

@@ -8,7 +8,7 @@ use crate::result::{
     Found, Label, Level, Results,
     latencies::Latencies,
     summary::{Percentiles, Summary},
-    tally::Unmeasured,
+    tally::{Jobs, Unmeasured},
 };
 
 const BAR_WIDTH: f64 = 40.0;
@@ -50,6 +50,11 @@ pub fn level(level: &Level, percentile: Option<f64>) -> String {
                 "{failed} of those failed before the measured time, and {served} more were served"
             ),
         );
+    }
+    if !all.jobs.is_empty() {
+        let Jobs { started, finished, died } = all.jobs;
+        let running = started - finished - died;
+        line("jobs", format!("{finished} of {started} finished, {died} died, {running} still ran"));
     }
     let interval =
         all.requests_per_second_ci95.map_or(String::new(), |half| format!(" ± {half:.1}"));

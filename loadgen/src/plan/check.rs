@@ -20,10 +20,17 @@ impl Plan {
                     self.workloads.iter().any(|workload| !workload.stages.list.is_empty());
                 ensure!(!has_stages, "stages need a duration, and not a request count");
             }
+            Length::UntilJobsEnd => {
+                ensure!(self.workloads.iter().all(Workload::is_finite), "give a duration");
+            }
             Length::UntilStable(rule) => {
                 ensure!(!rule.window.is_zero(), "the measurement interval must be above zero");
             }
         }
+        ensure!(
+            self.warmup_requests == 0 || !self.workloads.iter().any(|it| it.load.counts_jobs()),
+            "jobs that end or die would do so in the warm-up; leave out --warmup-request-count"
+        );
         if let Some(metrics) = &self.gpu_metrics {
             ensure!(!metrics.interval.is_zero(), "the metrics interval must be above zero");
         }
@@ -92,6 +99,7 @@ impl Workload {
             }
             Load::Jobs(job) => {
                 ensure!(job.threads > 0, "a job needs a thread");
+                ensure!(job.events != Some(0), "`events` must be above zero");
                 ensure!(job.calls_per_event > 0, "an event needs a call");
                 ensure!(
                     (0.0..=1.0).contains(&job.compute_variation),

@@ -41,6 +41,8 @@ pub enum Length {
     Duration(Span),
     Requests(u64),
     UntilStable(Stability),
+    /// Every workload is of jobs that have a number of events.
+    UntilJobsEnd,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -126,6 +128,11 @@ pub struct Job {
     pub compute_variation: f64,
     pub calls_per_event: u32,
     pub client: JobClient,
+    /// Of all its threads together. Without it, a job runs until the level ends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub events: Option<u64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub dies_at_failure: bool,
 }
 
 /// Whose start-up calls a job makes.
@@ -242,12 +249,22 @@ impl Workload {
         self.senders(self.amount_at(level)) as f64 * f64::from(threads)
     }
 
+    /// Whether its load ends by itself.
+    pub fn is_finite(&self) -> bool {
+        matches!(self.load, Load::Jobs(Job { events: Some(_), .. }))
+    }
+
     pub fn runs_at(&self, site: &str) -> bool {
         self.sites.is_empty() || self.sites.iter().any(|name| name == site)
     }
 }
 
 impl Load {
+    /// Whether it is of jobs that can finish or die.
+    pub fn counts_jobs(&self) -> bool {
+        matches!(self, Load::Jobs(job) if job.events.is_some() || job.dies_at_failure)
+    }
+
     pub fn unit(&self) -> &'static str {
         match self {
             Load::Concurrency => "concurrency",

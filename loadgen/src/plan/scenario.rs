@@ -70,6 +70,8 @@ pub struct WorkloadTable {
     compute_variation: Option<f64>,
     calls_per_event: Option<u32>,
     client: Option<JobClient>,
+    events: Option<u64>,
+    dies_at_failure: Option<bool>,
     #[serde(default)]
     fixed: bool,
     #[serde(default)]
@@ -182,6 +184,8 @@ impl WorkloadTable {
             ("compute_variation", self.compute_variation.is_some(), "jobs", self.jobs.is_some()),
             ("calls_per_event", self.calls_per_event.is_some(), "jobs", self.jobs.is_some()),
             ("client", self.client.is_some(), "jobs", self.jobs.is_some()),
+            ("events", self.events.is_some(), "jobs", self.jobs.is_some()),
+            ("dies_at_failure", self.dies_at_failure.is_some(), "jobs", self.jobs.is_some()),
         ] {
             ensure!(has || !is_given, "`{key}` needs `{needs}`");
         }
@@ -203,6 +207,8 @@ impl WorkloadTable {
                     compute_variation: self.compute_variation.unwrap_or(0.2),
                     calls_per_event: self.calls_per_event.unwrap_or(1),
                     client: self.client.unwrap_or_default(),
+                    events: self.events,
+                    dies_at_failure: self.dies_at_failure.unwrap_or(self.events.is_some()),
                 };
                 (Load::Jobs(job), jobs.into())
             }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{
     Part, ServerTimes, Warning, WarningKind,
     latencies::Latencies,
-    tally::{Count, Tally, Unmeasured},
+    tally::{Count, Jobs, Tally, Unmeasured},
 };
 
 /// Parts that share less of their time than this did not load the server together.
@@ -19,6 +19,8 @@ pub struct Summary {
     pub errors: BTreeMap<String, u64>,
     #[serde(skip_serializing_if = "Unmeasured::is_empty")]
     pub unmeasured: Unmeasured,
+    #[serde(skip_serializing_if = "Jobs::is_empty")]
+    pub jobs: Jobs,
     pub seconds: f64,
     pub requests_per_second: f64,
     /// Half the width of its 95% confidence interval.
@@ -121,6 +123,7 @@ impl Summary {
             requests: tally.histogram_us.count(),
             errors: errors.clone().map(|(cause, latencies)| (cause, latencies.count())).collect(),
             unmeasured: tally.unmeasured,
+            jobs: tally.jobs,
             seconds,
             requests_per_second: rate(finished.requests),
             requests_per_second_ci95: tally
@@ -153,6 +156,11 @@ impl Summary {
 
     pub fn measured_error_share(&self) -> f64 {
         share(self.tally.failed_in_measured_time(), self.requests)
+    }
+
+    /// One of its counts of jobs, if it has any.
+    pub fn job_count(&self, count: fn(Jobs) -> Count) -> Option<f64> {
+        (!self.jobs.is_empty()).then(|| count(self.jobs).0 as f64)
     }
 
     pub fn has_warning(&self, kind: WarningKind) -> bool {

@@ -36,6 +36,16 @@ pub struct Tally {
     pub timeline: Timeline,
     #[serde(default, skip_serializing_if = "Unmeasured::is_empty")]
     pub unmeasured: Unmeasured,
+    #[serde(default, skip_serializing_if = "Jobs::is_empty")]
+    pub jobs: Jobs,
+}
+
+/// Since the level's start, of jobs that can finish or die. The rest still ran at its end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Jobs {
+    pub started: Count,
+    pub finished: Count,
+    pub died: Count,
 }
 
 /// The requests that were due before the measured time: in the warm-up, or in an unstable window.
@@ -106,6 +116,12 @@ impl Unmeasured {
     }
 }
 
+impl Jobs {
+    pub fn is_empty(&self) -> bool {
+        self.started.0 == 0
+    }
+}
+
 impl Tally {
     pub fn failed(&self) -> u64 {
         self.errors.values().fold(0, |sum, errors| errors.histogram_us.count().saturating_add(sum))
@@ -119,7 +135,7 @@ impl Tally {
     pub fn into_unmeasured(self) -> Tally {
         let (served, failed) = (Saturating(self.histogram_us.count()), Saturating(self.failed()));
         let unmeasured = Unmeasured { served: served + self.unmeasured.served, failed };
-        Tally { errors: self.errors, unmeasured, ..Tally::default() }
+        Tally { errors: self.errors, unmeasured, jobs: self.jobs, ..Tally::default() }
     }
 
     /// All but the timeline, which takes too long to merge while requests are being timed.
@@ -145,6 +161,9 @@ impl Tally {
         self.sums.timed_by_gateway += other.sums.timed_by_gateway;
         self.unmeasured.served += other.unmeasured.served;
         self.unmeasured.failed += other.unmeasured.failed;
+        self.jobs.started += other.jobs.started;
+        self.jobs.finished += other.jobs.finished;
+        self.jobs.died += other.jobs.died;
     }
 }
 
