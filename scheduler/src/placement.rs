@@ -59,12 +59,6 @@ struct Offers {
     full_rate: f64,
 }
 
-impl Offers {
-    fn exist(&self) -> bool {
-        self.open.is_some() || self.full.is_some()
-    }
-}
-
 /// Which lanes a survey looks at.
 #[derive(Clone, Copy, PartialEq)]
 enum Among {
@@ -81,7 +75,7 @@ impl Placement<'_> {
         let class = self.queue.class;
         let kinds = [Among::Preferred, Among::Others, Among::All].into_iter();
         let mut surveys = kinds.map(|among| (among, self.survey(among)));
-        let Some((among, offers)) = surveys.find(|(_, offers)| offers.exist()) else {
+        let Some((among, offers)) = surveys.find(|(_, it)| it.open.or(it.full).is_some()) else {
             return Choice::Wait(Wait::NoServer, None);
         };
         if let Some(check) = self.check(among) {
@@ -103,10 +97,8 @@ impl Placement<'_> {
                 None => Choice::Wait(Wait::PreferredPool, (due > self.now).then_some(due)),
             };
         }
-        Choice::Wait(
-            if class.starts_sequence { Wait::SequenceSlot } else { Wait::FullWindows },
-            None,
-        )
+        let why = if class.starts_sequence { Wait::SequenceSlot } else { Wait::FullWindows };
+        Choice::Wait(why, None)
     }
 
     /// Whether the request could go to this very server now, in time.
@@ -148,11 +140,8 @@ impl Placement<'_> {
         }
         let is_idle = self.fleet.room(open.server) == Room::IdleGpu;
         if self.queue.class.tier == Tier::Late {
-            return if is_idle || self.is_in_time(open, 1.0) {
-                send
-            } else {
-                Choice::Wait(Wait::Deadline, None)
-            };
+            let is_worth_it = is_idle || self.is_in_time(open, 1.0);
+            return if is_worth_it { send } else { Choice::Wait(Wait::Deadline, None) };
         }
         let better = offers.full.filter(|full| {
             full.cost < open.cost && !self.is_thrifty && self.rivalry != Rivalry::Backlogged
@@ -168,11 +157,10 @@ impl Placement<'_> {
         let behind =
             (self.queue.all.size - self.request.size) / offers.full_rate.max(f64::MIN_POSITIVE);
         // Other queues may keep taking the better lane, so it waits only as long as it hopes to save.
-        let loss = open.finish
-            - better.finish
-            - behind
-            - self.now.since(self.arrived.max(self.queue.moved_at));
-        match loss <= 0.0 && self.is_in_time(open, DEADLINE_MARGIN) {
+        let waited = self.now.since(self.arrived.max(self.queue.moved_at));
+        match open.finish <= better.finish + behind + waited
+            && self.is_in_time(open, DEADLINE_MARGIN)
+        {
             true => send,
             false => Choice::Wait(otherwise, None),
         }
@@ -288,11 +276,8 @@ impl Placement<'_> {
 
     /// The lane that has been passed over longest wins, which is all there is to round-robin.
     fn tiebreak(&self, lane: &Lane) -> f64 {
-        if self.goes_by_time() {
-            0.0
-        } else {
-            1e-6 / (2 + self.model().dispatches - lane.used_on) as f64
-        }
+        let passed_over = self.model().dispatches - lane.used_on;
+        if self.goes_by_time() { 0.0 } else { 1e-6 / (2 + passed_over) as f64 }
     }
 
     fn is_in_time(&self, offer: Offer, margin: f64) -> bool {

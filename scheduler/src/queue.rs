@@ -51,13 +51,8 @@ impl Class {
 
 impl Queue {
     pub fn new(class: Class) -> Queue {
-        Queue {
-            class,
-            all: Amount::default(),
-            by_tenant: HashMap::default(),
-            is_asleep: false,
-            moved_at: Time::default(),
-        }
+        let (all, by_tenant, is_asleep, moved_at) = Default::default();
+        Queue { class, all, by_tenant, is_asleep, moved_at }
     }
 
     pub fn add(&mut self, tenant: TenantId, size: f64) {

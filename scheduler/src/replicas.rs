@@ -35,10 +35,8 @@ impl TenantDemand {
             vec![Presence::default(); members.first().map_or(1, |it| it.replicas.len())];
         for member in members {
             for (sum, own) in replicas.iter_mut().zip(&member.replicas) {
-                *sum = Presence {
-                    gpus: sum.gpus + own.gpus,
-                    is_backlogged: sum.is_backlogged || own.is_backlogged,
-                };
+                sum.gpus += own.gpus;
+                sum.is_backlogged |= own.is_backlogged;
             }
         }
         let sum =
@@ -48,11 +46,8 @@ impl TenantDemand {
             cap: Some(sum(|bid| bid.most).min(spec.cap.unwrap_or(f64::INFINITY))),
             ..spec
         };
-        TenantDemand {
-            spec,
-            pools: Pools(members.iter().fold(0, |bits, it| bits | it.pools.0)),
-            replicas,
-        }
+        let pools = Pools(members.iter().fold(0, |bits, it| bits | it.pools.0));
+        TenantDemand { spec, pools, replicas }
     }
 
     fn gpus(&self) -> f64 {
@@ -60,24 +55,16 @@ impl TenantDemand {
     }
 
     fn bid(&self) -> Bid {
-        let wants = self
-            .replicas
-            .iter()
-            .map(Presence::wants)
-            .sum::<f64>()
-            .min(self.spec.cap.unwrap_or(f64::INFINITY));
+        let cap = self.spec.cap.unwrap_or(f64::INFINITY);
+        let wants = self.replicas.iter().map(Presence::wants).sum::<f64>().min(cap);
         let weight = self.spec.weight * if self.spec.opportunistic { OPPORTUNISM } else { 1.0 };
         Bid { least: self.spec.guarantee.min(wants), most: wants, weight }
     }
 
     /// This replica's part of `total` GPUs. What nobody wants is spread in proportion to use.
     fn own_part(&self, total: f64) -> f64 {
-        let wants = self.replicas.iter().map(|presence| Bid {
-            least: 0.0,
-            most: presence.wants(),
-            weight: 1.0,
-        });
-        let bids: Vec<_> = wants.collect();
+        let bid = |presence: &Presence| Bid { least: 0.0, most: presence.wants(), weight: 1.0 };
+        let bids: Vec<_> = self.replicas.iter().map(bid).collect();
         let level = fill(&bids, total);
         let spare = LEAST_PART * total;
         match bids.iter().map(|bid| bid.at(level)).sum::<f64>() {
@@ -106,11 +93,8 @@ fn fill(bids: &[Bid], total: f64) -> f64 {
     let (mut low, mut high) = (1e-12f64, 1e18f64);
     for _ in 0..24 {
         let level = (low * high).sqrt();
-        *(if bids.iter().map(|bid| bid.at(level)).sum::<f64>() < total {
-            &mut low
-        } else {
-            &mut high
-        }) = level;
+        let is_short = bids.iter().map(|bid| bid.at(level)).sum::<f64>() < total;
+        (low, high) = if is_short { (level, high) } else { (low, level) };
     }
     high
 }
@@ -197,15 +181,9 @@ mod tests {
 
     /// Each replica's use, which is negative where there is a backlog.
     fn tenant(weight: f64, cap: Option<f64>, gpus: &[f64]) -> TenantDemand {
-        let replicas = gpus
-            .iter()
-            .map(|&gpus| Presence { gpus: gpus.abs(), is_backlogged: gpus < 0.0 })
-            .collect();
-        TenantDemand {
-            spec: TenantSpec { weight, cap, ..TenantSpec::default() },
-            pools: Pools(1),
-            replicas,
-        }
+        let presence = |&gpus: &f64| Presence { gpus: gpus.abs(), is_backlogged: gpus < 0.0 };
+        let spec = TenantSpec { weight, cap, ..TenantSpec::default() };
+        TenantDemand { spec, pools: Pools(1), replicas: gpus.iter().map(presence).collect() }
     }
 
     fn rounded(value: f64) -> f64 {

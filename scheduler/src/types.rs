@@ -32,12 +32,8 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Settings {
-            policy: Policy::EarliestFinish,
-            tries: 4,
-            hold: Duration::from_secs(60),
-            exempt: Pools::NONE,
-        }
+        let (policy, exempt) = Default::default();
+        Settings { policy, tries: 4, hold: Duration::from_secs(60), exempt }
     }
 }
 
@@ -58,6 +54,14 @@ impl Pools {
     pub const ALL: Pools = Pools(u64::MAX);
     pub const NONE: Pools = Pools(0);
     pub const MAX_COUNT: usize = 64;
+
+    pub fn of(pools: impl Iterator<Item = u8>) -> Pools {
+        Pools(pools.fold(0, |bits, pool| bits | 1 << pool))
+    }
+
+    pub fn members(self) -> impl Iterator<Item = u8> + Clone {
+        (0..Pools::MAX_COUNT as u8).filter(move |&pool| self.contains(pool))
+    }
 
     pub fn contains(self, pool: u8) -> bool {
         self.0.checked_shr(pool.into()).is_some_and(|bits| bits & 1 == 1)
@@ -163,7 +167,7 @@ impl Affinity {
         Affinity { allowed: Pools::ALL, preferred: Pools::ALL, migrate_after: Duration::ZERO };
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ServerSpec {
     pub pool: u8,
     /// 1 for a server without any.
@@ -172,19 +176,20 @@ pub struct ServerSpec {
     pub fixed_window: Option<u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Health {
     Up,
     /// Takes no new work, but finishes what it has, sequences included.
     Draining,
     /// Refuses connections.
+    #[default]
     Down,
     /// Does not answer, so its work may never finish.
     Silent,
 }
 
 /// How one server runs one model.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct LaneSpec {
     /// The most rows in one request. 0 means that requests have no batch dimension.
     pub max_batch: u32,
@@ -201,22 +206,15 @@ pub struct LaneSpec {
 
 impl LaneSpec {
     pub const fn new(max_batch: u32, execution: Execution) -> LaneSpec {
-        let (queue_limit, most_rows, sequences) = (None, None, None);
-        LaneSpec {
-            max_batch,
-            instances: 1,
-            execution,
-            queue_limit,
-            most_rows,
-            sequences,
-            on_cpu: false,
-        }
+        let (instances, queue_limit, most_rows, sequences, on_cpu) = (1, None, None, None, false);
+        LaneSpec { max_batch, instances, execution, queue_limit, most_rows, sequences, on_cpu }
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Execution {
     /// Each instance runs one request at a time.
+    #[default]
     Serial,
     /// Waiting requests are merged up to `rows`, and a short batch is held back for `delay`.
     Batched { rows: u32, delay: Duration },
@@ -272,6 +270,10 @@ impl Request {
             step: None,
         }
     }
+
+    pub(crate) fn continues_sequence(&self) -> bool {
+        self.step.as_ref().is_some_and(|step| !step.start)
+    }
 }
 
 /// A request's place in a sequence.
@@ -311,6 +313,17 @@ pub enum Outcome {
     Expired,
     /// The caller gave the attempt up.
     Dropped,
+}
+
+impl Outcome {
+    pub(crate) fn has_not_run(self) -> bool {
+        matches!(self, Outcome::Invalid | Outcome::Full | Outcome::Declined | Outcome::Unreachable)
+    }
+
+    /// The server ran the request, and said how that went.
+    pub(crate) fn has_run(self) -> bool {
+        matches!(self, Outcome::Served | Outcome::Failed | Outcome::Fatal | Outcome::Expired)
+    }
 }
 
 /// What to do with the result of an attempt.

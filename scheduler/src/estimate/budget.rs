@@ -38,7 +38,7 @@ pub struct Budget {
 impl Budget {
     /// `parallel` batches run at once, each in the time of the evidence's curve.
     pub fn new(spec: &LaneSpec, seen: &Evidence, setting: Setting, parallel: f64) -> Budget {
-        let instances = f64::from(spec.instances.max(1));
+        let instances = f64::from(spec.instances);
         // Instances finish at random moments, so several of them need more than one batch ready.
         let batches = instances + (instances / 2.0).ceil();
         let (batch_limit, delay) = match spec.execution {
@@ -53,20 +53,12 @@ impl Budget {
         };
         let limit = batch_limit.max(seen.request_size);
         let tried = (FIRST_BATCH * seen.request_size).max(2.0 * seen.largest_tried);
-        let least_requests = if spec.execution == Execution::Streaming {
-            MOST_OPEN_REQUESTS
-        } else {
-            batches as u32
-        };
+        let is_streaming = spec.execution == Execution::Streaming;
+        let least_requests = if is_streaming { MOST_OPEN_REQUESTS } else { batches as u32 };
         let Some(curve) = seen.curve else {
             let batch = limit.min(tried);
-            return Budget {
-                size: batches * batch,
-                least_requests,
-                batch_limit,
-                batch,
-                ..Budget::default()
-            };
+            let size = batches * batch;
+            return Budget { size, least_requests, batch_limit, batch, ..Budget::default() };
         };
 
         // A batch shorter than the batching delay leaves the server waiting for the next.
@@ -107,11 +99,8 @@ fn worthwhile(curve: Curve, limit: f64, seen: &Evidence, setting: Setting) -> f6
     }
     // Replies show a batch's overhead only to a factor of two.
     let fixed = if seen.inferred { 2.0 * curve.fixed + JITTER * seen.path } else { curve.fixed };
-    let share = if setting.is_saturated && !setting.is_shared {
-        FULL_EFFICIENCY
-    } else {
-        PROMPT_EFFICIENCY
-    };
+    let is_flood = setting.is_saturated && !setting.is_shared;
+    let share = if is_flood { FULL_EFFICIENCY } else { PROMPT_EFFICIENCY };
     share * limit * fixed / (fixed + (1.0 - share) * limit * curve.per_unit)
 }
 

@@ -56,15 +56,10 @@ impl Calibration {
     pub fn reshape(&mut self, curve: Curve, usual: f64) {
         let overhead = curve.fixed / curve.per_unit;
         let growth = (usual + overhead) / (usual + std::mem::replace(&mut self.overhead, overhead));
-        [
-            &mut self.by_meter,
-            &mut self.by_server,
-            &mut self.alone,
-            &mut self.after_handover,
-            &mut self.beside,
-        ]
-        .into_iter()
-        .for_each(|it| it.divide(growth));
+        let Calibration { by_meter, by_server, alone, after_handover, beside, .. } = self;
+        for seconds in [by_meter, by_server, alone, after_handover, beside] {
+            seconds.divide(growth);
+        }
         (self.units, self.usual_batch) = (self.units * growth, usual);
     }
 
@@ -87,11 +82,9 @@ impl Calibration {
         self.since_batch += gap.seconds;
         if self.since_batch > least {
             (self.company, self.since_batch, self.seen_at) = (gap.company, 0.0, Some(now));
-            self.runs_beside = if gap.company == Company::None {
-                self.runs_beside
-            } else {
-                gap.company == Company::Beside
-            };
+            if gap.company != Company::None {
+                self.runs_beside = gap.company == Company::Beside;
+            }
             let is_fresh = self.alone.since(now.plus(-SOLO_LASTS / 2.0)).is_some();
             self.solos = if is_fresh { self.solos } else { 0 }
                 .saturating_add((gap.company == Company::None).into());

@@ -217,23 +217,16 @@ impl Observer {
         }
         self.speed.refit(now);
         if count > 0.0 && statistics.requests > 0 {
-            self.outside.add(
-                now,
-                latency / count - statistics.request_seconds / statistics.requests as f64,
-                count,
-            );
+            let inside = statistics.request_seconds / statistics.requests as f64;
+            self.outside.add(now, latency / count - inside, count);
         }
     }
 
     /// If requests stay for many batches, more of them would only wait in the server.
     fn learn_merging(&mut self, statistics: &Statistics, row_size: f64, delay: f64) {
-        let sum = |value: fn(&Batches) -> f64| {
-            statistics
-                .batches
-                .iter()
-                .map(|batches| batches.rows as f64 * value(batches))
-                .sum::<f64>()
-        };
+        let all = || statistics.batches.iter();
+        let sum =
+            |value: fn(&Batches) -> f64| all().map(|it| it.rows as f64 * value(it)).sum::<f64>();
         // Of the batch that the average row was in.
         let all_rows = sum(|batches| batches.count as f64);
         let rows = sum(|batches| batches.rows as f64 * batches.count as f64) / all_rows;

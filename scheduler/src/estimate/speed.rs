@@ -79,14 +79,8 @@ impl Speed {
                 self.buckets.pop();
             }
             let seconds = seconds / self.drift.or(1.0);
-            return self.buckets.push(Bucket {
-                index,
-                size,
-                seconds,
-                count,
-                watched: 0.0,
-                updated: now,
-            });
+            let bucket = Bucket { index, size, seconds, count, watched: 0.0, updated: now };
+            return self.buckets.push(bucket);
         };
         if bucket.count >= ESTABLISHED.0 && bucket.watched >= ESTABLISHED.1 {
             let usual = bucket.seconds * (overhead + size) / (overhead + bucket.size);

@@ -100,11 +100,8 @@ impl Limits {
     }
 
     fn review_cap(&mut self, now: Time) {
-        if self
-            .spec
-            .cap
-            .is_some_and(|cap| cap == 0.0 || self.cap.balance < 0.0 || self.is_capped(now))
-        {
+        let is_spent = self.cap.balance < 0.0 || self.is_capped(now);
+        if self.spec.cap.is_some_and(|cap| cap == 0.0 || is_spent) {
             self.resumes_at = self.cap.ready_at(if self.is_held_to_share { 0.0 } else { BURST });
         }
     }

@@ -85,11 +85,8 @@ impl Default for Tree {
 impl Tree {
     /// A group or a tenant.
     pub fn add(&mut self, limits: Limits) -> NodeId {
-        self.nodes.insert(Node {
-            parent: self.root,
-            limits: Some(limits.into()),
-            ..Node::default()
-        })
+        let (parent, limits) = (self.root, Some(limits.into()));
+        self.nodes.insert(Node { parent, limits, ..Node::default() })
     }
 
     /// Nothing may be waiting or running under it.
@@ -116,6 +113,10 @@ impl Tree {
 
     pub fn limits_above(&self, id: NodeId) -> impl Iterator<Item = &Limits> {
         self.path(id).filter_map(|id| self.limits(id))
+    }
+
+    pub fn is_capped(&self, now: Time, id: NodeId) -> bool {
+        self.limits_above(id).any(|limits| limits.is_capped(now))
     }
 
     pub fn parent(&self, id: NodeId) -> NodeId {
@@ -154,16 +155,10 @@ impl Tree {
     }
 
     /// Returns the request's line.
-    pub fn push(
-        &mut self,
-        caller: NodeId,
-        queue: QueueId,
-        rank: Rank,
-        request: RequestId,
-    ) -> NodeId {
+    pub fn push(&mut self, caller: NodeId, queue: QueueId, rank: Rank, id: RequestId) -> NodeId {
         let line = self.branch(caller, queue.data().as_ffi());
         self.nodes[line].queue = queue;
-        self.nodes[line].requests.insert(rank, request);
+        self.nodes[line].requests.insert(rank, id);
         self.count(line, 1, 0);
         self.path(line)
             .map(|id| &self.nodes[id].queues)

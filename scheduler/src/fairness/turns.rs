@@ -33,14 +33,10 @@ pub fn mask_of(queue: QueueId) -> u128 {
 
 impl Tree {
     pub fn turn(&self, now: Time, wanted: &Wanted) -> Option<Turn> {
-        let favoured =
-            self.favoured.iter().take_while(|(from, _)| *from <= now).find_map(|&(_, id)| {
-                let is_capped = self.limits_above(id).any(|limits| limits.is_capped(now));
-                self.walk(now, id, wanted, is_capped)
-            });
-        favoured
-            .map(|turn| Turn { is_favoured: true, ..turn })
-            .or_else(|| self.turn_by_share(now, wanted))
+        let mut favoured = self.favoured.iter().take_while(|(from, _)| *from <= now);
+        let turn =
+            favoured.find_map(|&(_, id)| self.walk(now, id, wanted, self.is_capped(now, id)));
+        turn.map(|it| Turn { is_favoured: true, ..it }).or_else(|| self.turn_by_share(now, wanted))
     }
 
     pub fn turn_by_share(&self, now: Time, wanted: &Wanted) -> Option<Turn> {
@@ -77,7 +73,7 @@ impl Tree {
     /// `None` also for a line that has been forgotten.
     pub fn next_in(&self, now: Time, line: NodeId) -> Option<RequestId> {
         let (_, &request) = self.nodes.get(line)?.requests.first_key_value()?;
-        self.limits_above(line).all(|limits| !limits.is_capped(now)).then_some(request)
+        (!self.is_capped(now, line)).then_some(request)
     }
 
     /// The first request of each line under the node, in the order of their turns.

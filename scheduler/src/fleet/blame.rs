@@ -13,7 +13,7 @@ impl Fleet {
         outcome: Outcome,
     ) {
         // A sequence's later steps cannot choose their server, and may all fail for one reason.
-        let is_evidence = request.step.as_ref().is_none_or(|step| step.start);
+        let is_evidence = !request.continues_sequence();
         let (id, tenant) = (request.model, request.tenant);
         let Some(lane) = self.lane(id, server) else { return };
         let (was_well, failed_at) = (lane.standing.streak.is_none(), lane.standing.failed_at);
@@ -113,10 +113,7 @@ impl Fleet {
             model.review_at = now;
         }
         if state(host) != before[1] {
-            self.servers[server]
-                .models
-                .iter()
-                .for_each(|&model| self.models[model].review_at = now);
+            self.servers[server].models.iter().for_each(|&it| self.models[it].review_at = now);
         }
         self.refresh_room(server);
     }

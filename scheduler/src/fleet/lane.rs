@@ -2,15 +2,15 @@
 
 use super::{Server, Standing, server::Backlog};
 use crate::{
-    Execution, LaneSpec, LaneStatus, ModelId, Policy, ServerId, Statistics, Time,
-    estimate::{Budget, Calibration, Company, Curve, Gap, Mark, Meter, Observer, Served, Setting},
+    Execution, LaneSpec, LaneStatus, ModelId, Policy, Request, ServerId, Statistics, Time,
+    estimate::{Budget, Calibration, Company, Curve, Gap, Mark, Observer, Served, Setting},
     tuning::{
         HEADROOM, IDLE_DISCOUNT, LONGEST_ESTIMATE, MERGED_WEIGHT, MOST_OPEN_REQUESTS, PIPELINE,
         RESERVE, RUN, SATURATED_AFTER,
     },
 };
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Lane {
     pub spec: LaneSpec,
     pub pool: u8,
@@ -61,6 +61,7 @@ pub struct Lane {
 /// What one request adds to a lane.
 #[derive(Clone, Copy, Debug)]
 pub struct Load {
+    pub model: ModelId,
     rows: u32,
     size: f64,
     is_step: bool,
@@ -73,39 +74,7 @@ pub struct Load {
 
 impl Lane {
     pub fn new(spec: LaneSpec) -> Lane {
-        Lane {
-            spec,
-            pool: 0,
-            requests: 0,
-            sequences: 0,
-            measured: false,
-            curve: Curve::default(),
-            speed: 1.0,
-            path: 0.0,
-            bias: 0.0,
-            width: 1,
-            backlog: Backlog::default(),
-            budget: Budget::default(),
-            holds: 0.0,
-            part: 1.0,
-            standing: Standing::default(),
-            is_stalled: false,
-            heard_at: Time::default(),
-            used_at: Time::default(),
-            used_on: 0,
-            rank: None,
-            opens_at: None,
-            retired: false,
-            is_kept: false,
-            fixed_window: None,
-            rows: 0,
-            size: 0.0,
-            steps: (0, 0.0),
-            forming: 0,
-            paced_until: Time::default(),
-            observer: Observer::default(),
-            calibration: Calibration::default(),
-        }
+        Lane { spec, speed: 1.0, width: 1, part: 1.0, ..Lane::default() }
     }
 
     /// Works out anew what follows from its observations, and from its server's settings.
@@ -114,7 +83,7 @@ impl Lane {
         self.fixed_window =
             server.spec.fixed_window.map(|rows| (f64::from(rows) * self.part).ceil() as u32);
         self.observer.round_trip = server.round_trip;
-        let instances = self.spec.instances.max(1);
+        let instances = self.spec.instances;
         self.width = if self.spec.on_cpu { instances } else { instances.min(setting.gpus) };
         let mut seen = self.observer.evidence();
         seen.largest_tried /= self.part;
@@ -134,7 +103,7 @@ impl Lane {
     }
 
     pub fn has_idle_instance(&self) -> bool {
-        self.requests < self.spec.instances.max(1)
+        self.requests < self.spec.instances
     }
 
     pub fn has_sequence_slot(&self) -> bool {
@@ -160,7 +129,7 @@ impl Lane {
         match self.spec.execution {
             _ if !self.is_metered() => 0,
             Execution::Opaque => gpus,
-            _ => self.spec.instances.max(1),
+            _ => self.spec.instances,
         }
     }
 
@@ -171,7 +140,7 @@ impl Lane {
 
     fn is_at_limit(&self) -> bool {
         let queue_limit =
-            self.spec.queue_limit.map(|limit| limit.saturating_add(self.spec.instances.max(1)));
+            self.spec.queue_limit.map(|limit| limit.saturating_add(self.spec.instances));
         self.requests >= self.standing.most_requests().min(queue_limit.unwrap_or(u32::MAX))
     }
 
@@ -203,7 +172,7 @@ impl Lane {
     /// Each instance has a batch, and what waits behind them is merged as far as it can be.
     fn batches(&self, requests: f64, size: f64) -> f64 {
         let most_merged = size / self.budget.batch_limit.max(f64::MIN_POSITIVE);
-        requests.min(most_merged.max(f64::from(self.spec.instances.max(1)) + 1.0))
+        requests.min(most_merged.max(f64::from(self.spec.instances) + 1.0))
     }
 
     /// The size of the batch of one request among `requests` of `size` in all.
@@ -224,9 +193,8 @@ impl Lane {
 
     /// The GPU-seconds that a request should take, if it were sent now.
     pub fn estimate(&self, size: f64) -> f64 {
-        let units = self
-            .calibration
-            .units(size, self.batch_of(size, f64::from(self.requests + 1), self.size + size));
+        let batch = self.batch_of(size, f64::from(self.requests + 1), self.size + size);
+        let units = self.calibration.units(size, batch);
         (units * self.calibration.per_unit().unwrap_or(self.curve.per_unit)).min(LONGEST_ESTIMATE)
     }
 
@@ -282,7 +250,7 @@ impl Lane {
 
     /// Seconds that other requests lose if this one runs here, or gain if it is negative.
     pub fn cost_to_others(&self, size: f64, server: &Server) -> f64 {
-        match (self.requests.checked_sub(self.spec.instances.max(1)), self.spec.execution) {
+        match (self.requests.checked_sub(self.spec.instances), self.spec.execution) {
             (Some(staged), Execution::Batched { .. }) => {
                 MERGED_WEIGHT * f64::from(staged) * self.curve.per_unit * size
             }
@@ -296,14 +264,8 @@ impl Lane {
         load.forecast.max(self.alone(load.size))
     }
 
-    pub fn start(
-        &mut self,
-        now: Time,
-        rows: u32,
-        size: f64,
-        is_step: bool,
-        server: &Server,
-    ) -> Load {
+    pub fn start(&mut self, now: Time, request: &Request, server: &Server) -> Load {
+        let (rows, size, is_step) = (request.rows, request.size, request.continues_sequence());
         let forecast = self.finish(now, size, server) - self.bias;
         let (before, mark) =
             (self.work(), self.observer.start(now, (self.requests, self.size), rows, size));
@@ -312,13 +274,8 @@ impl Lane {
         }
         self.forming = match self.forming.saturating_add(rows) {
             _ if self.has_idle_instance() => 0,
-            joined => {
-                if joined > self.spec.max_batch {
-                    rows
-                } else {
-                    joined
-                }
-            }
+            joined if joined > self.spec.max_batch => rows,
+            joined => joined,
         };
         (self.requests, self.rows, self.size) =
             (self.requests + 1, self.rows + u64::from(rows), self.size + size);
@@ -330,19 +287,14 @@ impl Lane {
         }
         self.used_at = now;
         self.backlog.add(now, self.work() - before, self.width);
-        Load { rows, size, is_step, is_metered: self.is_metered(), forecast, mark }
+        let is_metered = self.is_metered();
+        Load { model: request.model, rows, size, is_step, is_metered, forecast, mark }
     }
 
     /// Only a request that was `served` says anything about speed: failing fast is not being fast.
     /// Returns the time that it was executed for.
-    pub fn end(
-        &mut self,
-        now: Time,
-        load: &Load,
-        served: bool,
-        meter: &mut Meter,
-        (model, gpus): (ModelId, u32),
-    ) -> f64 {
+    pub fn end(&mut self, now: Time, load: &Load, served: bool, server: &mut Server) -> f64 {
+        let (model, gpus, meter) = (load.model, server.gpus(), &mut server.meter);
         self.observer.advance(now, (self.requests, self.size));
         let mut executed = self.observer.part_of_stay(now, &load.mark, self.width);
         let gap = if load.is_metered {
@@ -376,20 +328,15 @@ impl Lane {
     fn learn(&mut self, now: Time, load: &Load) -> Served {
         self.observer.add_request(now, load.rows, load.size);
         let (requests, size) = self.observer.company(now, &load.mark, load.size);
-        let rounds =
-            (self.batches(requests, size) / f64::from(self.spec.instances.max(1))).max(1.0);
+        let rounds = (self.batches(requests, size) / f64::from(self.spec.instances)).max(1.0);
         let batch = self.batch_of(load.size, requests, size);
         // Requests that joined its batch later explain some lateness, which is no fault of the server.
         let hindsight = self.path + rounds * self.curve.seconds(batch);
         let forecast = self.measured.then_some((load.forecast, hindsight));
         self.observer.served(now, &load.mark, forecast, batch, rounds);
-        Served {
-            rows: load.rows,
-            size: load.size,
-            batch,
-            per_unit: self.curve.per_unit,
-            is_reported: self.observer.is_reported(now, &load.mark),
-        }
+        let (per_unit, is_reported) =
+            (self.curve.per_unit, self.observer.is_reported(now, &load.mark));
+        Served { rows: load.rows, size: load.size, batch, per_unit, is_reported }
     }
 
     pub fn handle_statistics(&mut self, now: Time, statistics: &Statistics, server: &mut Server) {

@@ -18,7 +18,7 @@ use slotmap::{SecondaryMap, SlotMap};
 pub use standing::Standing;
 
 use crate::{
-    LaneSpec, ModelId, Policy, Request, ServerId, Statistics, Time,
+    LaneSpec, ModelId, Policy, Request, ServerId, Time,
     estimate::Setting,
     tuning::{SATURATED_AFTER, SHARED_FOR},
 };
@@ -89,15 +89,14 @@ impl Fleet {
         self.shared_until[pool] = now.plus(SHARED_FOR);
     }
 
+    pub fn retire_lane(&mut self, now: Time, id: ModelId, server: ServerId, is_kept: bool) {
+        self.lane_mut(id, server).into_iter().for_each(|lane| lane.is_kept = is_kept);
+        self.set_lane(now, id, server, None);
+    }
+
     /// `None` retires it.
-    pub fn set_lane(
-        &mut self,
-        now: Time,
-        id: ModelId,
-        server: ServerId,
-        spec: Option<LaneSpec>,
-        is_kept: bool,
-    ) {
+    pub fn set_lane(&mut self, now: Time, id: ModelId, server: ServerId, spec: Option<LaneSpec>) {
+        let spec = spec.map(|spec| LaneSpec { instances: spec.instances.max(1), ..spec });
         let (Some(model), Some(host)) = (self.models.get_mut(id), self.servers.get_mut(server))
         else {
             return;
@@ -109,8 +108,7 @@ impl Fleet {
         let Some(lane) = model.lanes.get_mut(server) else { return };
         host.busy_instances -=
             lane.requests.min(lane.gpu_instances(host.gpus())).min(host.busy_instances);
-        (lane.spec, lane.retired, lane.is_kept) =
-            (spec.unwrap_or(lane.spec), spec.is_none(), is_kept);
+        (lane.spec, lane.retired) = (spec.unwrap_or(lane.spec), spec.is_none());
         host.busy_instances += lane.requests.min(lane.gpu_instances(host.gpus()));
         self.relearn(now, id, server);
         self.models[id].list_lanes();
@@ -123,26 +121,12 @@ impl Fleet {
         self.servers[server].models.retain(|&model| model != id);
     }
 
-    pub fn handle_statistics(
-        &mut self,
-        now: Time,
-        id: ModelId,
-        server: ServerId,
-        statistics: &Statistics,
-    ) {
-        if let Some(lane) = self.models.get_mut(id).and_then(|model| model.lanes.get_mut(server)) {
-            lane.handle_statistics(now, statistics, &mut self.servers[server]);
-            self.relearn(now, id, server);
-        }
-    }
-
     /// `None` if there is no such lane.
     pub fn start(&mut self, now: Time, request: &Request, server: ServerId) -> Option<Load> {
         let model = self.models.get_mut(request.model)?;
         let (lane, host) = (model.lanes.get_mut(server)?, &mut self.servers[server]);
         let (before, instances) = (lane.seconds_in_flight(), lane.gpu_instances(host.gpus()));
-        let is_step = request.step.as_ref().is_some_and(|step| !step.start);
-        let load = lane.start(now, request.rows, request.size, is_step, host);
+        let load = lane.start(now, request, host);
         if host.requests == 0 {
             host.busy_since = now;
         }
@@ -162,19 +146,12 @@ impl Fleet {
     }
 
     /// Returns the time that the attempt was executed for. Call [`relearn`](Self::relearn) next.
-    pub fn end(
-        &mut self,
-        now: Time,
-        id: ModelId,
-        server: ServerId,
-        load: &Load,
-        served: bool,
-    ) -> f64 {
-        let (model, host) = (&mut self.models[id], &mut self.servers[server]);
+    pub fn end(&mut self, now: Time, server: ServerId, load: &Load, served: bool) -> f64 {
+        let (model, host) = (&mut self.models[load.model], &mut self.servers[server]);
         let (lane, gpus) = (&mut model.lanes[server], host.gpus());
         let (others, was_measured) =
             (host.backlog.seconds - lane.seconds_in_flight(), lane.measured);
-        let executed = lane.end(now, load, served, &mut host.meter, (id, gpus));
+        let executed = lane.end(now, load, served, host);
         host.requests -= 1;
         let freed = u32::from(lane.requests < lane.gpu_instances(gpus));
         host.busy_instances = host.busy_instances.saturating_sub(freed).min(host.requests);
@@ -188,13 +165,11 @@ impl Fleet {
 
     pub fn relearn(&mut self, now: Time, id: ModelId, server: ServerId) {
         let host = &self.servers[server];
+        let shared_until = self.shared_until.get(usize::from(host.spec.pool));
         let setting = Setting {
             gpus: host.gpus(),
             is_saturated: host.requests > 0 && now.since(host.busy_since) > SATURATED_AFTER,
-            is_shared: self
-                .shared_until
-                .get(usize::from(host.spec.pool))
-                .is_some_and(|&until| now < until),
+            is_shared: shared_until.is_some_and(|&until| now < until),
         };
         if let Some(lane) = self.models[id].lanes.get_mut(server) {
             lane.relearn(host, setting);

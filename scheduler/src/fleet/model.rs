@@ -63,7 +63,7 @@ impl Model {
 
     /// Call it after a lane has come, gone or moved.
     pub fn list_lanes(&mut self) {
-        self.pools = Pools(self.serving().fold(0, |bits, (_, lane)| bits | 1 << lane.pool));
+        self.pools = Pools::of(self.serving().map(|(_, lane)| lane.pool));
         let is_on_cpu = self.serving().all(|(_, lane)| lane.spec.on_cpu);
         self.batch_limits = self.serving().map(|(_, lane)| lane.batch_limit()).collect();
         self.batch_limits.sort_unstable();
@@ -133,11 +133,8 @@ impl Model {
             let is_troubled = standings.iter().any(|it| it.is_doubted() || it.is_ejected());
             let is_due =
                 |it: &&super::Standing| it.is_due_for_probation(now.plus(REVIEW_EVERY), true);
-            if if is_troubled {
-                standings.iter().all(is_due)
-            } else {
-                now.since(lane.used_at) > NEGLECT
-            } {
+            let is_neglected = !is_troubled && now.since(lane.used_at) > NEGLECT;
+            if is_neglected || is_troubled && standings.iter().all(is_due) {
                 unproven.push((!is_troubled, lane.used_at, server));
             }
         }

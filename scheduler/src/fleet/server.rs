@@ -3,7 +3,7 @@
 use super::Standing;
 use crate::{Health, ModelId, NodeId, QueueId, ServerSpec, Time, average::Rate, estimate::Meter};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Server {
     pub spec: ServerSpec,
     pub health: Health,
@@ -38,28 +38,6 @@ pub struct Run {
 }
 
 impl Server {
-    pub fn new(spec: ServerSpec) -> Server {
-        Server {
-            spec,
-            health: Health::Down,
-            round_trip: 0.0,
-            standing: Standing::default(),
-            models: Vec::new(),
-            taken: 0.0,
-            backlog: Backlog::default(),
-            meter: Meter::default(),
-            requests: 0,
-            guests: 0,
-            opportunists: 0,
-            busy_instances: 0,
-            busy_since: Time::default(),
-            run: Run::default(),
-            gpus_in_use: Rate::default(),
-            hosts_trial: false,
-            retired: false,
-        }
-    }
-
     pub fn gpus(&self) -> u32 {
         self.spec.gpus.max(1)
     }

@@ -31,12 +31,8 @@ impl Scheduler {
     pub fn hold_job(&mut self, now: Time, id: JobId, caller: u64) -> bool {
         let Some(job) = self.jobs.get_mut(id) else { return false };
         let (is_new, tenant) = (!job.has_knocked && job.seniority.is_none(), job.tenant);
-        if let Some(door) = self
-            .tenants
-            .get_mut(tenant)
-            .map(|it| &mut it.door)
-            .filter(|it| is_new && it.bound.is_some())
-        {
+        let door = self.tenants.get_mut(tenant).map(|it| &mut it.door);
+        if let Some(door) = door.filter(|it| is_new && it.bound.is_some()) {
             (job.has_knocked, job.ticket) = (true, Some(door.knock(now, id, caller)));
             self.admit_jobs(now, tenant);
         }

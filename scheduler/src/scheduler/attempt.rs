@@ -1,6 +1,6 @@
 //! An attempt's room on its server and its charge in the tree: taken, and given back.
 
-use super::{Permit, Scheduler, State};
+use super::{Permit, Progress, Scheduler, State};
 use crate::{
     Dispatch, Event, Outcome, Refusal, RequestId, ServerId, Time, Way,
     fairness::Charge,
@@ -10,11 +10,8 @@ use crate::{
 };
 
 fn charge(lane: &Lane, seconds: f64, terms: Charge) -> Charge {
-    Charge {
-        seconds: if lane.spec.on_cpu { 0.0 } else { seconds },
-        work: seconds * lane.speed,
-        ..terms
-    }
+    let work = seconds * lane.speed;
+    Charge { seconds: if lane.spec.on_cpu { 0.0 } else { seconds }, work, ..terms }
 }
 
 impl Scheduler {
@@ -27,10 +24,8 @@ impl Scheduler {
         if request.finish_by.is_some_and(|at| at <= now) {
             return self.refuse(now, id, Refusal::Deadline);
         }
-        if tracked.attempts.is_empty()
-            && waited > 0.0
-            && request.start_by.is_some_and(|at| at < now)
-        {
+        let has_waited = tracked.attempts.is_empty() && waited > 0.0;
+        if has_waited && request.start_by.is_some_and(|at| at < now) {
             return self.refuse(now, id, Refusal::QueueTimeout);
         }
         let Some(lane) = self.fleet.lane(model, server) else {
@@ -39,7 +34,7 @@ impl Scheduler {
         let (estimate, pool) = (lane.estimate(request.size), lane.pool);
         let terms = Charge {
             is_exempt: self.settings.exempt.contains(pool),
-            is_step: request.step.as_ref().is_some_and(|step| !step.start),
+            is_step: request.continues_sequence(),
             is_owed: self.tree.limits_above(tenant.node).any(|limits| limits.owed_from() <= now),
             ..Charge::default()
         };
@@ -67,10 +62,8 @@ impl Scheduler {
             self.tenants[tenant].note_dispatch(now, waited);
         }
         let awaits_pool = |&queue: &_| self.pools_of(&self.queues[queue]).contains(pool);
-        if queue.is_some()
-            && self.tenants[tenant].waiting == 0
-            && self.backlog.iter().any(awaits_pool)
-        {
+        let is_light = queue.is_some() && self.tenants[tenant].waiting == 0;
+        if is_light && self.backlog.iter().any(awaits_pool) {
             self.fleet.expect_light_tenant(now, pool);
         }
         match way {
@@ -81,30 +74,21 @@ impl Scheduler {
             _ => {}
         }
 
-        let (stuck, answering, aborted) = Default::default();
-        let permit = Permit {
-            request: id,
+        let (request, progress) = (id, Progress::default());
+        let permit = self.permits.insert(Permit {
+            request,
             server,
             node,
             load,
             charge,
             way,
             tier,
-            stuck,
-            answering,
-            aborted,
-        };
-        let (permit, attempts) = (self.permits.insert(permit), &mut self.requests[id].attempts);
-        let rescue = !attempts.is_empty();
-        attempts.push((permit, server));
-        self.events.push_back(Event::Dispatch(Dispatch {
-            request: id,
-            permit,
-            server,
-            waited_for,
-            way,
-            rescue,
-        }));
+            progress,
+        });
+        let rescue = !self.requests[id].attempts.is_empty();
+        self.requests[id].attempts.push((permit, server));
+        let dispatch = Dispatch { request, permit, server, waited_for, way, rescue };
+        self.events.push_back(Event::Dispatch(dispatch));
         self.pin_sequence(id, server);
     }
 
@@ -112,20 +96,15 @@ impl Scheduler {
     pub(super) fn release(&mut self, now: Time, permit: &Permit, outcome: Outcome) -> f64 {
         let (request, server, sent) =
             (&self.requests[permit.request].request, permit.server, permit.load.mark.sent);
-        let is_timed = !permit.stuck && sent >= self.resumed_at;
+        let is_timed = !permit.progress.stuck && sent >= self.resumed_at;
         let served = is_timed && matches!(outcome, Outcome::Served | Outcome::Expired);
-        let executed = self.fleet.end(now, request.model, server, &permit.load, served);
+        let executed = self.fleet.end(now, server, &permit.load, served);
         let lane = &self.fleet.models[request.model].lanes[server];
+        let measured = charge(lane, executed, permit.charge);
         let cost = match outcome {
-            Outcome::Invalid | Outcome::Full | Outcome::Declined | Outcome::Unreachable => {
-                Charge::default()
-            }
-            Outcome::Served | Outcome::Expired | Outcome::Failed if is_timed => {
-                charge(lane, executed, permit.charge)
-            }
-            Outcome::Dropped if is_timed && permit.answering => {
-                charge(lane, executed, permit.charge)
-            }
+            _ if outcome.has_not_run() => Charge::default(),
+            Outcome::Served | Outcome::Expired | Outcome::Failed if is_timed => measured,
+            Outcome::Dropped if is_timed && permit.progress.answering => measured,
             // A GPU does not stop in mid-batch.
             _ => permit.charge,
         };

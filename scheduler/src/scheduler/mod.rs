@@ -103,6 +103,10 @@ enum State {
 }
 
 impl Tracked {
+    fn queue(&self) -> Option<QueueId> {
+        if let State::Queued { queue, .. } = self.state { Some(queue) } else { None }
+    }
+
     fn runs_on(&self, server: ServerId) -> bool {
         self.attempts.iter().any(|&(_, on)| on == server)
     }
@@ -124,6 +128,11 @@ struct Permit {
     charge: Charge,
     way: Way,
     tier: Tier,
+    progress: Progress,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Progress {
     /// Found overdue, or on a silent server. Its time says nothing about speed.
     stuck: bool,
     /// Its reply has begun to reach the client.
@@ -231,6 +240,11 @@ impl Scheduler {
         }
     }
 
+    /// Goes through all requests, so it is for rare events.
+    fn select(&self, wanted: impl Fn(&Tracked) -> bool) -> Vec<RequestId> {
+        self.requests.iter().filter(|(_, tracked)| wanted(tracked)).map(|(id, _)| id).collect()
+    }
+
     fn refuse(&mut self, now: Time, id: RequestId, why: Refusal) {
         let waited_for = self.reason_for_wait(now, id);
         if matches!(why, Refusal::Deadline | Refusal::Hopeless) {
@@ -266,8 +280,8 @@ impl Scheduler {
     }
 
     fn abort(&mut self, id: PermitId) {
-        if let Some(permit) = self.permits.get_mut(id).filter(|permit| !permit.aborted) {
-            permit.aborted = true;
+        if let Some(permit) = self.permits.get_mut(id).filter(|permit| !permit.progress.aborted) {
+            permit.progress.aborted = true;
             self.events.push_back(Event::Abort { request: permit.request, permit: id });
         }
     }

@@ -26,7 +26,7 @@ impl Scheduler {
     /// A streamed reply has begun, so this attempt is the request's last.
     pub fn handle_answering(&mut self, id: PermitId) {
         let Some(permit) = self.permits.get_mut(id) else { return };
-        permit.answering = true;
+        permit.progress.answering = true;
         let request = permit.request;
         self.requests[request].request.repeatable = false;
         if self.requests[request].state != State::Ended {
@@ -35,17 +35,8 @@ impl Scheduler {
         self.abort_attempts(request, Some(id));
     }
 
-    pub fn handle_finish(&mut self, now: Time, id: PermitId, outcome: Outcome) -> Verdict {
-        self.handle_finish_with_cost(now, id, outcome).0
-    }
-
     /// Also returns the GPU-seconds that the attempt was charged.
-    pub fn handle_finish_with_cost(
-        &mut self,
-        now: Time,
-        id: PermitId,
-        outcome: Outcome,
-    ) -> (Verdict, f64) {
+    pub fn handle_finish(&mut self, now: Time, id: PermitId, outcome: Outcome) -> (Verdict, f64) {
         self.note_time(now);
         let Some(permit) = self.permits.remove(id) else { return (Verdict::Discard, 0.0) };
         let Permit { request, server, .. } = permit;
@@ -102,7 +93,7 @@ impl Scheduler {
         was_well: bool,
     ) -> Verdict {
         let (id, server, tries) = (permit.request, permit.server, self.settings.tries);
-        if permit.answering
+        if permit.progress.answering
             || matches!(outcome, Outcome::Served | Outcome::Invalid | Outcome::Expired)
         {
             return Verdict::Deliver;
@@ -181,11 +172,9 @@ impl Scheduler {
     }
 
     fn abort_attempts(&mut self, id: RequestId, except: Option<PermitId>) {
-        let attempts =
-            self.requests.get(id).map(|tracked| tracked.attempts.clone()).unwrap_or_default();
-        attempts
-            .into_iter()
-            .filter(|&(permit, _)| Some(permit) != except)
-            .for_each(|(permit, _)| self.abort(permit));
+        let attempts = self.requests.get(id).map(|tracked| tracked.attempts.clone());
+        for (permit, _) in attempts.into_iter().flatten().filter(|it| Some(it.0) != except) {
+            self.abort(permit);
+        }
     }
 }

@@ -20,7 +20,7 @@ pub struct Quarantine {
     deaths: Vec<(Time, ServerId)>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Trial {
     /// The server that broke, and when.
     origin: (ServerId, Time),
@@ -34,10 +34,7 @@ impl Scheduler {
     pub(super) fn note_death(&mut self, now: Time, server: ServerId) {
         let Quarantine { trials, deaths, .. } = &mut self.quarantine;
         deaths.retain(|&(at, other)| now.since(at) < TOGETHER && other != server);
-        if !trials
-            .iter()
-            .any(|trial| trial.running.is_some() && trial.host.is_some_and(|it| it.0 == server))
-        {
+        if !trials.iter().any(|it| it.running.and(it.host).is_some_and(|it| it.0 == server)) {
             deaths.push((now, server));
         }
     }
@@ -51,8 +48,7 @@ impl Scheduler {
             None => trials.push(Trial {
                 origin: (origin, now),
                 suspects: [id].into(),
-                host: None,
-                running: None,
+                ..Trial::default()
             }),
         }
         self.note_waiting(id, Wait::Quarantine);
@@ -105,11 +101,8 @@ impl Scheduler {
                 continue;
             }
             // It only said that it was broken.
-            let has_served = self
-                .fleet
-                .servers
-                .get(origin)
-                .is_some_and(|server| server.standing.served_at > Some(broke_at));
+            let served_at = self.fleet.servers.get(origin).and_then(|it| it.standing.served_at);
+            let has_served = served_at > Some(broke_at);
             trial.suspects.retain(|&id| {
                 let said_so = |it: &Scheduler| it.requests[id].history.was_fatal;
                 self.is_held(id)
@@ -127,19 +120,16 @@ impl Scheduler {
     fn advance_trial(&mut self, now: Time, trial: &mut Trial) -> bool {
         let is_running = |id| {
             let attempts = self.requests.get(id).map_or(&[][..], |tracked| &tracked.attempts);
-            attempts
-                .iter()
-                .any(|&(permit, _)| !self.permits[permit].stuck && !self.permits[permit].answering)
+            let mut all = attempts.iter().map(|&(permit, _)| self.permits[permit].progress);
+            all.any(|progress| !progress.stuck && !progress.answering)
         };
         if trial.running.is_some_and(is_running) {
             return false;
         }
         trial.running = None;
         let current = trial.host.map(|(server, _)| server);
-        let on_current = trial
-            .suspects
-            .iter()
-            .position(|&id| self.hosts_for(id).any(|host| Some(host) == current));
+        let fits_current = |&id: &RequestId| self.hosts_for(id).any(|host| Some(host) == current);
+        let on_current = trial.suspects.iter().position(fits_current);
         let Some((position, (host, since))) = on_current.zip(trial.host) else {
             let host = trial.suspects.iter().find_map(|&id| {
                 let free = self.hosts_for(id).filter(|&host| !self.fleet.servers[host].hosts_trial);

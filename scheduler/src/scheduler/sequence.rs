@@ -101,10 +101,8 @@ impl Scheduler {
         server: Option<ServerId>,
     ) {
         let (key, all): (Key, _) = ((model, key.into()), &mut self.sequences.all);
-        if all
-            .get(&key)
-            .map_or(server.is_none() || all.len() >= MOST_SEQUENCES, |it| !it.current.is_empty())
-        {
+        let is_unwanted = server.is_none() || all.len() >= MOST_SEQUENCES;
+        if all.get(&key).map_or(is_unwanted, |known| !known.current.is_empty()) {
             return;
         }
         all.entry(key.clone()).or_default().idle_since = now;
@@ -159,22 +157,20 @@ impl Scheduler {
 
     fn may_follow(&self, now: Time, sequence: &Sequence, id: RequestId) -> bool {
         let (request, last) = (&self.requests[id].request, sequence.current.back().copied());
-        let last = last
-            .filter(|_| last == sequence.written)
-            .and_then(|id| self.requests[id].request.step.as_ref());
+        let last = last.filter(|_| last == sequence.written).map(|id| &self.requests[id].request);
         let lane = sequence.server().and_then(|server| self.fleet.lane(request.model, server));
         let is_one_stream = |(last, next): (&Step, &Step)| {
             !last.end && !next.start && next.stream.is_some() && next.stream == last.stream
         };
-        last.zip(request.step.as_ref()).is_some_and(is_one_stream)
+        last.and_then(|last| last.step.as_ref())
+            .zip(request.step.as_ref())
+            .is_some_and(is_one_stream)
             && lane.is_some_and(|lane| sequence.current.len() < lane.pipeline(request.size))
             && !self.is_capped(now, id)
     }
 
     fn is_capped(&self, now: Time, id: RequestId) -> bool {
-        self.tree
-            .limits_above(self.tenants[self.requests[id].request.tenant].node)
-            .any(|it| it.is_capped(now))
+        self.tree.is_capped(now, self.tenants[self.requests[id].request.tenant].node)
     }
 
     fn run_step(&mut self, now: Time, key: &Key, id: RequestId) {
@@ -186,9 +182,8 @@ impl Scheduler {
         }
         sequence.current.extend(sequence.later.pop_front());
         match home {
-            Home::On { server, .. } if !starts => self.dispatch(now, id, server, Way::Step),
             // A new start replaces the old sequence, and so frees its slot on the server.
-            Home::On { server, .. } if self.may_restart(now, id, server) => {
+            Home::On { server, .. } if !starts || self.may_restart(now, id, server) => {
                 self.dispatch(now, id, server, Way::Step)
             }
             Home::Lost if !starts => self.refuse(now, id, Refusal::SequenceLost),
@@ -213,10 +208,8 @@ impl Scheduler {
 
     /// Called on every dispatch.
     pub(super) fn pin_sequence(&mut self, id: RequestId, server: ServerId) {
-        if let Some((key, _)) = self
-            .key_of(id)
-            .filter(|(key, step)| step.start && self.sequences.all[key].server() != Some(server))
-        {
+        let Some((key, step)) = self.key_of(id) else { return };
+        if step.start && self.sequences.all[&key].server() != Some(server) {
             self.set_home(&key, Home::On { server, started: false });
         }
     }
@@ -244,10 +237,10 @@ impl Scheduler {
         let Some(sequence) = self.sequences.all.get_mut(&key) else { return };
         let Home::On { server, started } = sequence.home else { return };
         let home = match outcome {
-            _ if has_not_run(outcome) && sequence.premature.contains(&id) => return,
+            _ if outcome.has_not_run() && sequence.premature.contains(&id) => return,
             Outcome::Served | Outcome::Failed | Outcome::Fatal if ends => Home::None,
             _ if self.fleet.servers.get(server).is_none_or(|server| server.retired) => Home::Lost,
-            Outcome::Served | Outcome::Failed | Outcome::Fatal | Outcome::Expired => {
+            _ if outcome.has_run() => {
                 // Those that followed an earlier attempt of the start are still to come back.
                 let is_elsewhere = |&step: &RequestId| {
                     sequence.written.is_none() || !self.requests[step].runs_on(server)
@@ -256,7 +249,7 @@ impl Scheduler {
                     sequence.premature.iter().copied().filter(is_elsewhere).collect();
                 Home::On { server, started: true }
             }
-            _ if has_not_run(outcome) && !started => Home::None,
+            _ if outcome.has_not_run() && !started => Home::None,
             Outcome::Invalid | Outcome::Full => return,
             _ => Home::Lost,
         };
@@ -268,9 +261,9 @@ impl Scheduler {
         self.follow_step(id, outcome);
         let Some((key, _)) = self.key_of(id) else { return Verdict::Deliver };
         let Some(sequence) = self.sequences.all.get_mut(&key) else { return Verdict::Deliver };
-        match (sequence.home, outcome) {
+        match sequence.home {
             // It goes again once its start has found a home, and this time waits for the reply.
-            _ if has_not_run(outcome) && sequence.premature.contains(&id) => {
+            _ if outcome.has_not_run() && sequence.premature.contains(&id) => {
                 let number = self.requests[id].number;
                 self.sequences.leave(now, key.clone(), id);
                 let later = &mut self.sequences.all.entry(key).or_default().later;
@@ -281,31 +274,20 @@ impl Scheduler {
                 self.note_waiting(id, Wait::PreviousStep);
                 Verdict::Retry
             }
-            (
-                _,
-                Outcome::Served
-                | Outcome::Failed
-                | Outcome::Fatal
-                | Outcome::Expired
-                | Outcome::Invalid,
-            ) => Verdict::Deliver,
-            (Home::Lost, _) => {
+            _ if outcome.has_run() || outcome == Outcome::Invalid => Verdict::Deliver,
+            Home::Lost => {
                 self.refuse(now, id, Refusal::SequenceLost);
                 Verdict::Discard
             }
             // No state exists, so another server will do if nothing ran.
-            (Home::None, _) => self.judge(now, permit, outcome, false),
+            Home::None => self.judge(now, permit, outcome, false),
             _ => Verdict::Deliver,
         }
     }
 
-    pub(super) fn lose_sequences(
-        &mut self,
-        now: Time,
-        is_lost: impl Fn(ModelId, ServerId) -> bool,
-    ) {
+    pub(super) fn lose_sequences(&mut self, now: Time, lost: impl Fn(ModelId, ServerId) -> bool) {
         let lost = self.sequences.all.iter().filter(|((model, _), sequence)| {
-            matches!(sequence.home, Home::On { server, started } if is_lost(*model, server)
+            matches!(sequence.home, Home::On { server, started } if lost(*model, server)
                 && (started || sequence.current.is_empty()))
         });
         for key in lost.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
@@ -325,8 +307,4 @@ impl Scheduler {
             self.sequences.all.remove(&key);
         }
     }
-}
-
-fn has_not_run(outcome: Outcome) -> bool {
-    matches!(outcome, Outcome::Invalid | Outcome::Full | Outcome::Declined | Outcome::Unreachable)
 }

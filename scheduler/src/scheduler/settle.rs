@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use smallvec::SmallVec;
 
-use super::{Scheduler, State};
+use super::Scheduler;
 use crate::{
     Pools, QueueId, RequestId, ServerId, Time, Wait, Way,
     fairness::{Turn, Wanted, mask_of},
@@ -13,6 +13,8 @@ use crate::{
     queue::Tier,
     tuning::{CANDIDATES, RUN_DELAY},
 };
+
+type Hopes = SmallVec<[Hope; 8]>;
 
 /// A queue that may find a server.
 #[derive(Clone, Copy)]
@@ -46,7 +48,7 @@ impl Scheduler {
         }
     }
 
-    fn hopes(&mut self, now: Time, freed: Option<ServerId>) -> SmallVec<[Hope; 8]> {
+    fn hopes(&mut self, now: Time, freed: Option<ServerId>) -> Hopes {
         let room = freed.map_or(Room::Shut, |server| self.fleet.room(server));
         let mut hopes = SmallVec::new();
         for &id in &self.backlog {
@@ -64,33 +66,25 @@ impl Scheduler {
 
     fn may_go(&self, hope: &Hope, is_capped: bool, freed: Option<ServerId>) -> bool {
         let class = &self.queues[hope.queue].class;
-        let fits = |server| {
-            self.fleet
-                .ranked(class.model, server)
-                .is_some_and(|it| class.reaches(it) && self.fleet.is_open(it))
-        };
-        (!is_capped || hope.is_exempt) && (hope.is_awake || freed.is_some_and(fits))
+        let lane = || self.fleet.ranked(class.model, freed?);
+        let fits = || lane().is_some_and(|lane| class.reaches(lane) && self.fleet.is_open(lane));
+        (!is_capped || hope.is_exempt) && (hope.is_awake || fits())
     }
 
     fn next_turn(&mut self, now: Time, hopes: &[Hope], freed: Option<ServerId>) -> Option<Turn> {
         let uncapped_at = Cell::new(Time::NEVER);
-        let turn = [Tier::Retry, Tier::Regular, Tier::Late, Tier::Opportunistic]
-            .into_iter()
-            .find_map(|tier| {
-                let own = || hopes.iter().filter(|hope| hope.tier == tier);
-                let masks = own().fold([0; 2], |[all, exempt], hope| {
-                    [
-                        all | mask_of(hope.queue),
-                        exempt | if hope.is_exempt { mask_of(hope.queue) } else { 0 },
-                    ]
-                });
-                let accepts = |queue, is_capped| {
-                    own().any(|hope| hope.queue == queue && self.may_go(hope, is_capped, freed))
-                };
-                let wanted = Wanted { masks, accepts: &accepts, uncapped_at: &uncapped_at };
-                let turn = (masks[0] != 0).then(|| self.tree.turn(now, &wanted))??;
-                Some(self.older_job(turn, &accepts).unwrap_or(turn))
-            });
+        let tiers = [Tier::Retry, Tier::Regular, Tier::Late, Tier::Opportunistic];
+        let turn = tiers.into_iter().find_map(|tier| {
+            let own = || hopes.iter().filter(|hope| hope.tier == tier);
+            let add = |mask, hope: &Hope| mask | mask_of(hope.queue);
+            let masks = [own().fold(0, add), own().filter(|hope| hope.is_exempt).fold(0, add)];
+            let accepts = |queue, is_capped| {
+                own().any(|hope| hope.queue == queue && self.may_go(hope, is_capped, freed))
+            };
+            let wanted = Wanted { masks, accepts: &accepts, uncapped_at: &uncapped_at };
+            let turn = (masks[0] != 0).then(|| self.tree.turn(now, &wanted))??;
+            Some(self.older_job(turn, &accepts).unwrap_or(turn))
+        });
         self.wake_at(Some(uncapped_at.get()).filter(|&at| at != Time::NEVER));
         turn
     }
@@ -100,24 +94,13 @@ impl Scheduler {
         let own = &self.requests[turn.request].request;
         let urgent = self.tenants[own.tenant].urgent.iter().take(CANDIDATES);
         urgent.take_while(|it| it.0 < self.seniority(own.job)).find_map(|&(.., request)| {
-            let State::Queued { queue, .. } = self.requests[request].state else { return None };
-            accepts(queue, turn.is_capped).then_some(Turn {
-                request,
-                queue,
-                is_favoured: true,
-                ..turn
-            })
+            let queue = self.requests[request].queue().filter(|&it| accepts(it, turn.is_capped))?;
+            Some(Turn { request, queue, is_favoured: true, ..turn })
         })
     }
 
     /// Returns whether a request has left its queue. If not, the queue has lost hope.
-    fn offer(
-        &mut self,
-        now: Time,
-        turn: Turn,
-        hopes: &mut SmallVec<[Hope; 8]>,
-        freed: Option<ServerId>,
-    ) -> bool {
+    fn offer(&mut self, now: Time, turn: Turn, hopes: &mut Hopes, freed: Option<ServerId>) -> bool {
         match self.placement(now, turn).choose() {
             Choice::Send(server, way) => {
                 self.queues[turn.queue].is_asleep &= freed == Some(server);
@@ -135,10 +118,7 @@ impl Scheduler {
             Choice::Wait(why, until) => {
                 self.wake_at(until);
                 if turn.is_capped {
-                    hopes
-                        .iter_mut()
-                        .filter(|hope| hope.queue == turn.queue)
-                        .for_each(|hope| hope.is_exempt = false);
+                    hopes.iter_mut().for_each(|hope| hope.is_exempt &= hope.queue != turn.queue);
                     return false;
                 }
                 hopes.retain(|hope| hope.queue != turn.queue);
@@ -180,10 +160,8 @@ impl Scheduler {
     fn filler(&self, now: Time, turn: Turn, id: ServerId) -> Option<(RequestId, Way)> {
         let (run, own) = (self.fleet.servers[id].run, &self.requests[turn.request].request);
         let room = self.fleet.lane(own.model, id)?.room_in_batch();
-        let request = self
-            .tree
-            .next_in(now, run.line)
-            .filter(|_| run.queue == turn.queue && own.rows > room)?;
+        let is_too_large = run.queue == turn.queue && own.rows > room;
+        let request = is_too_large.then(|| self.tree.next_in(now, run.line))??;
         let fits = self.requests[request].request.rows <= room
             && self.placement(now, Turn { request, ..turn }).suits(id);
         fits.then_some((request, Way::Fill))
@@ -193,15 +171,12 @@ impl Scheduler {
     fn run_on(&self, now: Time, turn: Turn, id: ServerId) -> Option<(RequestId, Way)> {
         let (server, class) = (&self.fleet.servers[id], &self.queues[turn.queue].class);
         let Run { queue: run, out_of_turn, .. } = server.run;
-        let running = self
-            .queues
-            .get(run)
-            .filter(|it| it.all.requests > 0 && it.class.model != class.model)?
-            .class;
+        let running = self.queues.get(run).filter(|queue| queue.all.requests > 0)?.class;
         let lane = self.fleet.lane(running.model, id).filter(|lane| lane.requests > 0)?;
         let delay =
             RUN_DELAY * now.since(self.requests[turn.request].arrived) * f64::from(server.gpus());
         let may_run = !turn.is_favoured
+            && running.model != class.model
             && running.tier == class.tier
             && lane.is_budgeted(self.fleet.policy)
             && out_of_turn + lane.curve.seconds(lane.observer.request_size())

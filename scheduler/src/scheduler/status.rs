@@ -11,10 +11,6 @@ use crate::{
     tuning::{CANDIDATES, DEMAND_HORIZON, DEMAND_PATIENCE},
 };
 
-fn members(pools: Pools) -> impl Iterator<Item = usize> {
-    (0..Pools::MAX_COUNT).filter(move |&pool| pools.contains(pool as u8))
-}
-
 impl Scheduler {
     fn backlog(&self) -> impl Iterator<Item = &Queue> {
         self.backlog.iter().map(|&id| &self.queues[id])
@@ -25,10 +21,7 @@ impl Scheduler {
     }
 
     pub fn waiting(&self, model: ModelId) -> usize {
-        self.backlog()
-            .filter(|queue| queue.class.model == model)
-            .map(|queue| queue.all.requests)
-            .sum()
+        self.backlog().filter(|it| it.class.model == model).map(|it| it.all.requests).sum()
     }
 
     pub fn lanes(&self, model: ModelId) -> impl Iterator<Item = LaneStatus> {
@@ -38,12 +31,8 @@ impl Scheduler {
 
     /// The GPUs of the servers that take work.
     pub fn gpus(&self) -> u32 {
-        self.fleet
-            .servers
-            .values()
-            .filter(|it| it.takes_work())
-            .map(Server::gpus)
-            .fold(0, u32::saturating_add)
+        let working = self.fleet.servers.values().filter(|server| server.takes_work());
+        working.map(Server::gpus).fold(0, u32::saturating_add)
     }
 
     pub fn gpus_in_use(&self, now: Time, server: ServerId) -> f64 {
@@ -59,10 +48,8 @@ impl Scheduler {
     pub fn is_busy(&self, id: ServerId) -> bool {
         let has_sequences =
             |&model| self.fleet.lane(model, id).is_some_and(|lane| lane.sequences > 0);
-        self.fleet
-            .servers
-            .get(id)
-            .is_some_and(|it| it.requests > 0 || it.models.iter().any(has_sequences))
+        let server = self.fleet.servers.get(id);
+        server.is_some_and(|it| it.requests > 0 || it.models.iter().any(has_sequences))
     }
 
     pub fn soundness(&self, id: ServerId) -> Soundness {
@@ -75,19 +62,11 @@ impl Scheduler {
 
     /// No request is known and no capacity is held.
     pub fn is_idle(&self) -> bool {
-        self.requests.is_empty()
-            && self.permits.is_empty()
-            && self.backlog.is_empty()
+        let (mut tenants, mut servers) = (self.tenants.values(), self.fleet.servers.values());
+        self.requests.len() + self.permits.len() + self.backlog.len() == 0
             && self.tree.load(self.tree.root) == (0, 0)
-            && self
-                .tenants
-                .values()
-                .all(|it| it.requests == 0 && it.waiting == 0 && it.urgent.is_empty())
-            && self
-                .fleet
-                .servers
-                .values()
-                .all(|it| it.requests + it.guests + it.opportunists == 0 && !it.hosts_trial)
+            && tenants.all(|it| it.requests == 0 && it.waiting == 0 && it.urgent.is_empty())
+            && servers.all(|it| it.requests + it.guests + it.opportunists == 0 && !it.hosts_trial)
     }
 
     fn node_status(&self, now: Time, id: NodeId) -> TenantStatus {
@@ -100,20 +79,15 @@ impl Scheduler {
     pub fn tenant_status(&self, now: Time, id: TenantId) -> TenantStatus {
         let Some(tenant) = self.tenants.get(id) else { return TenantStatus::default() };
         let own = self.node_status(now, tenant.node);
-        let awaited = self
-            .backlog()
-            .take_while(|_| tenant.waiting > 0)
-            .filter(|it| it.by_tenant.contains_key(&id));
-        let heads = [tenant.node, tenant.cpu_node]
-            .into_iter()
-            .flat_map(|node| self.tree.heads(node).take(8 * CANDIDATES));
-        let first = heads.min_by_key(|&id| self.requests[id].arrived);
+        let queues = self.backlog().take_while(|_| tenant.waiting > 0);
+        let awaited =
+            queues.filter(|it| it.by_tenant.contains_key(&id)).map(|it| self.pools_of(it));
+        let heads =
+            [tenant.node, tenant.cpu_node].map(|it| self.tree.heads(it).take(8 * CANDIDATES));
+        let first = heads.into_iter().flatten().min_by_key(|&id| self.requests[id].arrived);
         let held_jobs = tenant.door.held();
         TenantStatus {
-            pools: Pools(
-                awaited
-                    .fold(tenant.pools_in_use(now).0, |bits, queue| bits | self.pools_of(queue).0),
-            ),
+            pools: Pools(awaited.fold(tenant.pools_in_use(now).0, |bits, pools| bits | pools.0)),
             running: own.running + self.tree.load(tenant.cpu_node).1,
             waiting: tenant.waiting,
             held_jobs,
@@ -144,17 +118,10 @@ impl Scheduler {
             .filter(|lane| lane.requests > 0)
             .for_each(|it| pools.entry(it.pool).or_default().0 += f64::from(it.requests));
         for queue in self.backlog().filter(|queue| queue.class.model == id) {
-            let eager = queue
-                .by_tenant
-                .keys()
-                .map(|&id| &self.tenants[id])
-                .filter(|it| self.is_eager(now, it));
-            let due: f64 = eager
-                .filter_map(|tenant| self.tree.limits(tenant.node))
-                .map(|it| it.slice.due)
-                .sum();
-            members(self.pools_of(queue))
-                .for_each(|pool| pools.entry(pool as u8).or_default().1 += due);
+            let tenants = queue.by_tenant.keys().map(|&id| &self.tenants[id]);
+            let eager = tenants.filter(|tenant| self.is_eager(now, tenant));
+            let due: f64 = eager.filter_map(|it| Some(self.tree.limits(it.node)?.slice.due)).sum();
+            self.pools_of(queue).members().for_each(|it| pools.entry(it).or_default().1 += due);
         }
         pools
     }
@@ -172,18 +139,14 @@ impl Scheduler {
         }
         let (mut room, mut awaited) = (BTreeMap::new(), 0);
         for (tenant, allowed, asked, gpus) in self.wishes(now) {
-            let is_served = members(allowed).any(|pool| pools[pool].servers > 0);
+            let is_served = allowed.members().any(|pool| pools[usize::from(pool)].servers > 0);
             let is_paused =
                 self.tree.limits_above(tenant.node).any(|limits| limits.whole.cap == Some(0.0));
             let may_grow = !tenant.is_opportunistic && (!is_served || self.is_eager(now, tenant));
-            for pool in members(asked) {
-                let is_exempt =
-                    self.settings.exempt.contains(pool as u8) && !tenant.is_opportunistic;
-                let mut granted = if is_exempt || may_grow {
-                    gpus / f64::from(asked.0.count_ones())
-                } else {
-                    0.0
-                };
+            let each = gpus / f64::from(asked.0.count_ones());
+            for pool in asked.members() {
+                let is_exempt = self.settings.exempt.contains(pool) && !tenant.is_opportunistic;
+                let mut granted = if is_exempt || may_grow { each } else { 0.0 };
                 let capping = || self.tree.path(tenant.node).filter(|_| !is_exempt);
                 for (node, limits) in
                     capping().filter_map(|node| Some((node, self.tree.limits(node)?)))
@@ -193,7 +156,7 @@ impl Scheduler {
                         .min(*room.entry(node).or_insert((cap - limits.gpus.at(now)).max(0.0)));
                 }
                 capping().for_each(|node| _ = room.entry(node).and_modify(|room| *room -= granted));
-                pools[pool].gpus_demanded += granted;
+                pools[usize::from(pool)].gpus_demanded += granted;
                 awaited |=
                     u64::from(granted > 0.0 || !is_served && (is_exempt || !is_paused)) << pool;
             }
@@ -223,14 +186,11 @@ impl Scheduler {
             })
         });
         // A held job is taken to need what one of its tenant's running jobs gets.
-        let held =
-            self.tenants.values().filter(|tenant| tenant.door.held() > 0).map(move |tenant| {
-                let (pools, each) = (
-                    tenant.pools_in_use(now),
-                    self.node_status(now, tenant.node).gpus / tenant.jobs.max(1) as f64,
-                );
-                (tenant, pools, pools, each * tenant.door.held() as f64)
-            });
+        let held = self.tenants.values().filter(|it| it.door.held() > 0).map(move |tenant| {
+            let each = self.node_status(now, tenant.node).gpus / tenant.jobs.max(1) as f64;
+            let pools = tenant.pools_in_use(now);
+            (tenant, pools, pools, each * tenant.door.held() as f64)
+        });
         queued.chain(held)
     }
 }

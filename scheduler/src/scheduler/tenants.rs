@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Scheduler, State};
+use super::Scheduler;
 use crate::{
     Membership, NodeId, Pools, Refusal, RequestId, Slice, TenantId, TenantSpec, Time,
     average::Rate, fairness::Limits, fleet::Model, jobs::Door, queue::Tier, tuning::CREDIT,
@@ -61,7 +61,7 @@ impl Tenant {
         let all: f64 = self.pools.iter().map(|used| used.at(now)).sum();
         let used =
             self.pools.iter().zip(0..).filter(|(used, _)| used.at(now) > 0.01 * all.max(0.1));
-        Pools(used.fold(0, |bits, (_, pool)| bits | 1u64 << pool))
+        Pools::of(used.map(|(_, pool)| pool))
     }
 }
 
@@ -79,20 +79,14 @@ impl Scheduler {
         let changes_tier = std::mem::replace(&mut tenant.is_opportunistic, spec.opportunistic)
             != spec.opportunistic;
         let (node, cpu_node) = (tenant.node, tenant.cpu_node);
-        let queued = self.requests.iter().take_while(|_| changes_tier).filter(|(_, tracked)| {
-            tracked.request.tenant == id && matches!(tracked.state, State::Queued { .. })
-        });
-        queued
-            .map(|(id, _)| id)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.change_queue(now, id, Tier::Regular));
+        if changes_tier && tenant.waiting > 0 {
+            for id in self.select(|it| it.request.tenant == id && it.queue().is_some()) {
+                self.change_queue(now, id, Tier::Regular);
+            }
+        }
         // A cap of zero pauses all of its work.
-        self.set_group(
-            now,
-            cpu_node,
-            TenantSpec { guarantee: 0.0, cap: spec.cap.filter(|&cap| cap == 0.0), ..spec },
-        );
+        let cap = spec.cap.filter(|&cap| cap == 0.0);
+        self.set_group(now, cpu_node, TenantSpec { guarantee: 0.0, cap, ..spec });
         self.set_group(now, node, spec);
     }
 
@@ -113,25 +107,18 @@ impl Scheduler {
         self.set_membership(now, id, Membership::default());
         let Some(tenant) = self.tenants.get_mut(id) else { return };
         tenant.retired = true;
-        let has_requests = tenant.requests > 0;
-        let all = self.requests.iter().take_while(|_| has_requests);
-        let waiting =
-            all.filter(|(_, tracked)| tracked.request.tenant == id && tracked.attempts.is_empty());
-        waiting
-            .map(|(id, _)| id)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.refuse(now, id, Refusal::NoTenant));
+        if tenant.requests > 0 {
+            for id in self.select(|it| it.request.tenant == id && it.attempts.is_empty()) {
+                self.refuse(now, id, Refusal::NoTenant);
+            }
+        }
         self.forget_tenant_if_done(id);
     }
 
     fn forget_tenant_if_done(&mut self, id: TenantId) {
-        if self.tenants[id].retired && self.tenants[id].requests == 0 {
-            self.tenants
-                .remove(id)
-                .iter()
-                .flat_map(|it| [it.node, it.cpu_node])
-                .for_each(|node| self.tree.remove(node));
+        if let Tenant { retired: true, requests: 0, node, cpu_node, .. } = self.tenants[id] {
+            self.tenants.remove(id);
+            [node, cpu_node].into_iter().for_each(|node| self.tree.remove(node));
         }
     }
 
@@ -189,16 +176,9 @@ impl Scheduler {
         let total: f64 = below.into_iter().map(|(parent, sum)| sum.max(guarantee(parent))).sum();
         let gpus = f64::from(self.gpus());
         self.tree.credit = CREDIT * (gpus / 4.0).max(1.0);
-        for node in self
-            .tenants
-            .values()
-            .map(|tenant| tenant.node)
-            .chain(self.groups.iter().copied())
-            .filter(|_| total > 0.0)
-        {
-            self.tree.change_limits(node, |limits| {
-                limits.shrink_guarantee(now, (gpus / total).min(1.0))
-            });
+        let (tenants, factor) = (self.tenants.values().map(|it| it.node), (gpus / total).min(1.0));
+        for node in tenants.chain(self.groups.iter().copied()).filter(|_| total > 0.0) {
+            self.tree.change_limits(node, |limits| limits.shrink_guarantee(now, factor));
         }
         let notable =
             self.tenants.iter().filter(|(_, tenant)| tenant.retired || !tenant.door.is_idle());

@@ -57,7 +57,7 @@ impl Rig {
     }
 
     fn finish(&mut self, dispatch: Dispatch, outcome: Outcome) -> Verdict {
-        self.scheduler.handle_finish(self.now, dispatch.permit, outcome)
+        self.scheduler.handle_finish(self.now, dispatch.permit, outcome).0
     }
 
     fn wait(&mut self, seconds: f64) {
@@ -228,6 +228,21 @@ fn steps_run_in_order_on_their_server_and_starts_wait_for_a_slot() {
 }
 
 #[test]
+fn a_step_follows_once_the_one_before_is_written_to_the_same_stream() {
+    let mut rig = Rig::new(&[STATEFUL]);
+    let steps = [(true, 1), (false, 1), (false, 2)].map(|(start, stream)| {
+        let step = Step { key: [1].into(), start, end: false, stream: Some(stream) };
+        rig.submit(|request| request.step = Some(step))
+    });
+    for expected in &steps[..2] {
+        let dispatch = rig.dispatched();
+        assert_eq!(dispatch.request, *expected);
+        rig.scheduler.handle_written(rig.now, dispatch.permit);
+    }
+    assert_eq!(rig.events(), []);
+}
+
+#[test]
 fn only_a_sequence_without_a_slot_times_out() {
     let mut rig = Rig::new(&[STATEFUL]);
     let mut hurried = |key: u8, start| {
@@ -378,6 +393,7 @@ fn an_ejected_lane_comes_back_even_if_no_request_can_be_repeated() {
         dispatch.server
     };
     let ejected = send(&mut rig, Outcome::WorkerCrashed);
+    rig.scheduler.fleet.blame_for_hang(rig.now, rig.model, ejected, rig.now);
     rig.wait(30.0);
     assert_ne!(send(&mut rig, Outcome::Served), ejected);
     rig.wait(40.0);

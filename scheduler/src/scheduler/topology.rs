@@ -2,37 +2,34 @@
 
 use std::time::Duration;
 
-use super::{Scheduler, State};
+use super::Scheduler;
 use crate::{
     Health, LaneSpec, ModelId, ServerId, ServerSpec, Settings, Statistics, Time,
     fleet::{Model, Server, Standing},
+    queue::Class,
 };
 
 impl Scheduler {
     pub fn set_settings(&mut self, now: Time, settings: Settings) {
         (self.settings, self.fleet.policy) = (settings, settings.policy);
-        self.fleet
-            .servers
-            .keys()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.fleet.refresh_server(now, id));
+        for id in Vec::from_iter(self.fleet.servers.keys()) {
+            self.fleet.refresh_server(now, id);
+        }
         self.settle_all(now);
     }
 
     /// A new server is down until [`Scheduler::handle_health`] says otherwise.
     pub fn add_server(&mut self, spec: ServerSpec) -> ServerId {
-        self.fleet.servers.insert(Server::new(spec))
+        self.fleet.servers.insert(Server { spec, ..Server::default() })
     }
 
     pub fn set_server(&mut self, now: Time, id: ServerId, spec: ServerSpec) {
         if let Some(server) = self.fleet.servers.get_mut(id).filter(|server| server.spec != spec) {
             server.spec = spec;
             self.fleet.refresh_server(now, id);
-            self.fleet.servers[id]
-                .models
-                .iter()
-                .for_each(|&model| self.fleet.models[model].list_lanes());
+            for &model in &self.fleet.servers[id].models {
+                self.fleet.models[model].list_lanes();
+            }
             self.follow_lanes(now);
         }
     }
@@ -41,11 +38,9 @@ impl Scheduler {
     pub fn remove_server(&mut self, now: Time, id: ServerId) {
         let Some(server) = self.fleet.servers.get_mut(id) else { return };
         (server.retired, server.health) = (true, Health::Down);
-        server
-            .models
-            .clone()
-            .into_iter()
-            .for_each(|model| self.fleet.set_lane(now, model, id, None, false));
+        for model in server.models.clone() {
+            self.fleet.retire_lane(now, model, id, false);
+        }
         self.lose_sequences(now, |_, server| server == id);
         self.follow_lanes(now);
         self.fleet.forget_retired();
@@ -95,8 +90,12 @@ impl Scheduler {
         model: ModelId,
         statistics: &Statistics,
     ) {
-        self.fleet.handle_statistics(now, model, server, statistics);
-        self.settle(now, Some(server));
+        if let Some(lane) = self.fleet.models.get_mut(model).and_then(|it| it.lanes.get_mut(server))
+        {
+            lane.handle_statistics(now, statistics, &mut self.fleet.servers[server]);
+            self.fleet.relearn(now, model, server);
+            self.settle(now, Some(server));
+        }
     }
 
     pub fn add_model(&mut self) -> ModelId {
@@ -107,7 +106,7 @@ impl Scheduler {
         let Some(model) = self.fleet.models.get_mut(id) else { return };
         model.retired = true;
         for server in model.lanes.keys().collect::<Vec<_>>() {
-            self.fleet.set_lane(now, id, server, None, false);
+            self.fleet.retire_lane(now, id, server, false);
         }
         self.lose_sequences(now, |model, _| model == id);
         self.follow_lanes(now);
@@ -117,8 +116,10 @@ impl Scheduler {
     /// Says how a server runs a model, or that it no longer does. Requests wait for a model
     /// as long as it has a lane, even on a server that is down.
     pub fn set_lane(&mut self, now: Time, server: ServerId, id: ModelId, spec: Option<LaneSpec>) {
-        self.fleet.set_lane(now, id, server, spec, false);
-        if spec.is_none() {
+        if spec.is_some() {
+            self.fleet.set_lane(now, id, server, spec);
+        } else {
+            self.fleet.retire_lane(now, id, server, false);
             self.lose_sequences(now, |model, on| (model, on) == (id, server));
         }
         self.follow_lanes(now);
@@ -126,7 +127,7 @@ impl Scheduler {
 
     /// Gives the lane no new work. Its sequences go on until they end or the server is removed.
     pub fn drain_lane(&mut self, now: Time, server: ServerId, id: ModelId) {
-        self.fleet.set_lane(now, id, server, None, true);
+        self.fleet.retire_lane(now, id, server, true);
         self.follow_lanes(now);
     }
 
@@ -147,28 +148,18 @@ impl Scheduler {
 
     /// Finds a new queue for requests that theirs can no longer serve, or ends them.
     fn follow_lanes(&mut self, now: Time) {
-        let is_stranded = |id: &&_| {
-            let class = &self.queues[**id].class;
-            let model = self
-                .fleet
-                .models
-                .get(class.model)
-                .filter(|it| it.is_served_in(class.affinity.allowed));
-            model.is_none_or(|model| {
-                model.limit_for(class.batch_limit, class.affinity.allowed) < class.batch_limit
-            })
+        let is_served = |&Class { model, affinity, batch_limit, .. }: &Class| {
+            let model = self.fleet.models.get(model).filter(|it| it.is_served_in(affinity.allowed));
+            model.is_some_and(|it| it.limit_for(batch_limit, affinity.allowed) >= batch_limit)
         };
-        let stranded: Vec<_> = self.backlog.iter().filter(is_stranded).copied().collect();
-        let waiting = self.requests.iter().take_while(|_| !stranded.is_empty()).filter_map(
-            |(id, tracked)| {
-                let State::Queued { queue, .. } = tracked.state else { return None };
-                stranded.contains(&queue).then(|| (id, self.queues[queue].class.tier))
-            },
-        );
-        waiting
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|(id, tier)| self.change_queue(now, id, tier));
+        let stranded: Vec<_> =
+            self.backlog.iter().copied().filter(|&id| !is_served(&self.queues[id].class)).collect();
+        for queue in stranded {
+            let tier = self.queues[queue].class.tier;
+            for id in self.select(|tracked| tracked.queue() == Some(queue)) {
+                self.change_queue(now, id, tier);
+            }
+        }
         self.run_trials(now);
         self.settle_all(now);
     }

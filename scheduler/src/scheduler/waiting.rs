@@ -21,13 +21,10 @@ impl Scheduler {
             self.fleet.models.get(request.model).filter(|model| model.is_served_in(allowed));
         let Some(model) = model else { return self.strand(now, id) };
         let tenant = &mut self.tenants[request.tenant];
+        let yields = tenant.is_opportunistic && tier != Tier::Retry;
         let class = Class {
             model: request.model,
-            tier: if tenant.is_opportunistic && tier != Tier::Retry {
-                Tier::Opportunistic
-            } else {
-                tier
-            },
+            tier: if yields { Tier::Opportunistic } else { tier },
             affinity: request.affinity,
             batch_limit: model.limit_for(request.rows, allowed),
             starts_sequence: request.step.as_ref().is_some_and(|step| step.start),
@@ -82,11 +79,7 @@ impl Scheduler {
     /// No lane is left for a waiting request. An attempt that is already out may still answer.
     pub(super) fn strand(&mut self, now: Time, id: RequestId) {
         let Some(tracked) = self.requests.get(id) else { return };
-        match tracked
-            .attempts
-            .iter()
-            .any(|&(_, on)| self.fleet.servers[on].health != Health::Silent)
-        {
+        match tracked.attempts.iter().any(|it| self.fleet.servers[it.1].health != Health::Silent) {
             true => self.leave_queue(id, State::Running),
             false => self.refuse(now, id, Refusal::NoModel),
         }
@@ -160,12 +153,8 @@ impl Scheduler {
         let tracked = self.requests.get(id)?;
         let (why, tenant) = (tracked.waited_for?, &self.tenants[tracked.request.tenant]);
         let State::Queued { line, .. } = tracked.state else { return Some(why) };
-        let capped = self
-            .tree
-            .limits_above(line)
-            .enumerate()
-            .find(|(_, it)| it.was_capped(now, tracked.arrived));
-        Some(match (why, capped) {
+        let mut limits = self.tree.limits_above(line).enumerate();
+        Some(match (why, limits.find(|(_, it)| it.was_capped(now, tracked.arrived))) {
             (Wait::NoServer, _) => why,
             (_, Some((_, limits))) if limits.is_held_to_share => Wait::Share,
             (_, Some((0, _))) => Wait::Cap,

@@ -13,13 +13,12 @@ impl Scheduler {
     pub(super) fn sweep(&mut self, now: Time) {
         let notable = self.permits.iter().filter(|(_, permit)| {
             let is_silent = || self.fleet.servers[permit.server].health == Health::Silent;
-            !permit.aborted && (now.since(permit.load.mark.sent) > SWEEP_EVERY || is_silent())
+            !permit.progress.aborted
+                && (now.since(permit.load.mark.sent) > SWEEP_EVERY || is_silent())
         });
-        notable
-            .map(|(id, _)| id)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.inspect(now, id));
+        for id in Vec::from_iter(notable.map(|(id, _)| id)) {
+            self.inspect(now, id);
+        }
         self.expire_sequences(now);
         self.run_trials(now);
         self.fleet.forget_retired();
@@ -33,7 +32,7 @@ impl Scheduler {
     }
 
     fn inspect(&mut self, now: Time, id: PermitId) {
-        let Permit { request, server, load, answering, .. } = self.permits[id];
+        let Permit { request, server, load, progress, .. } = self.permits[id];
         let (age, model) =
             (now.since(load.mark.sent.max(self.resumed_at)), self.requests[request].request.model);
         let slowest = self.fleet.models[model].slowest(now);
@@ -50,7 +49,7 @@ impl Scheduler {
         let is_silent = |server| self.fleet.servers[server].health == Health::Silent;
         let (silent, has_waited) = (is_silent(server), age > self.settings.hold.as_secs_f64());
         let stuck = silent || is_overdue;
-        self.permits[id].stuck |= stuck;
+        self.permits[id].progress.stuck |= stuck;
 
         let tracked = &self.requests[request];
         if tracked.state == State::Ended {
@@ -62,12 +61,12 @@ impl Scheduler {
         } else if silent && tracked.request.step.is_some() {
             self.refuse(now, request, Refusal::SequenceLost);
             self.abort(id);
-        } else if silent && (answering || has_waited) && !tracked.request.repeatable {
+        } else if silent && (progress.answering || has_waited) && !tracked.request.repeatable {
             self.refuse(now, request, Refusal::ServerLost);
             self.abort(id);
         } else if stuck && tracked.request.repeatable && tracked.state == State::Running {
             let all_stuck =
-                tracked.attempts.iter().all(|&(attempt, _)| self.permits[attempt].stuck);
+                tracked.attempts.iter().all(|&(attempt, _)| self.permits[attempt].progress.stuck);
             let all_silent = tracked.attempts.iter().all(|&(_, on)| is_silent(on));
             let has_tries =
                 tracked.history.runs + (tracked.attempts.len() as u32) < self.settings.tries;

@@ -316,7 +316,7 @@ impl<'a> Engine<'a> {
             self.scheduler.handle_health(self.now, self.servers[server].id, Health::Down);
             self.plan(PROBE, Happening::Probe(server));
         }
-        let (verdict, billed) = self.scheduler.handle_finish_with_cost(self.now, permit, outcome);
+        let (verdict, billed) = self.scheduler.handle_finish(self.now, permit, outcome);
         self.open.entry(request).and_modify(|(record, _)| record.billed += billed);
         if verdict == Verdict::Deliver {
             self.end(

@@ -97,7 +97,7 @@ async fn the_trace_says_why_a_request_waited_and_affinity_is_followed() {
 }
 
 #[tokio::test]
-async fn what_remains_of_a_deadline_is_passed_on_after_a_hold() {
+async fn a_request_waits_for_a_lost_server_which_never_sees_its_deadline() {
     let mut servers = [Emulator::start(Options::new(Profile::Instant, 1)).unwrap()];
     let gateway = Gateway::start(program(), &[("p", &servers)], "").await.unwrap();
     servers[0].set_fault(Some(Fault::Crashed)).unwrap();
@@ -110,12 +110,8 @@ async fn what_remains_of_a_deadline_is_passed_on_after_a_hold() {
         })
         .await
         .unwrap();
-        tokio::time::sleep(Duration::from_millis(200)).await;
         servers[0].set_fault(None).unwrap();
     };
     let (reply, ()) = tokio::join!(grpc.model_infer(request), restart);
-    let passed_on = tidegate_protos::grpc::parse_timeout(
-        reply.unwrap().metadata().get("emulator-received-timeout").unwrap().as_bytes(),
-    );
-    assert!((200_000..=299_801).contains(&passed_on.unwrap().as_millis()), "{passed_on:?}");
+    assert_eq!(reply.unwrap().metadata().get("emulator-received-timeout"), None);
 }

@@ -103,7 +103,7 @@ impl Dispatcher {
         last_of: Option<RequestId>,
     ) -> (Verdict, f64) {
         self.update(|state, now| {
-            let finished = state.scheduler.handle_finish_with_cost(now, permit, outcome);
+            let finished = state.scheduler.handle_finish(now, permit, outcome);
             if let (Some(request), (Verdict::Deliver, _)) = (last_of, finished) {
                 state.mailboxes.remove(request);
             }
