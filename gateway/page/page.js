@@ -2,17 +2,19 @@
 
 /**
  * The parts of `GET /v1/status`, which docs/admin.md describes.
- * @typedef {{name: string, weight: number, guarantee: number, cap: ?number, opportunistic: boolean,
- *   template: boolean, overridden: string[], gpus: number, running: number, waiting: number,
+ * @typedef {{name: string, weight: number, guarantee: number, cap: ?number, overridden: string[],
+ *   gpus: number, running: number, waiting: number}} Sharer
+ * @typedef {Sharer & {tenants: number}} Group
+ * @typedef {Sharer & {group: ?string, opportunistic: boolean, template: boolean, held_jobs: number,
  *   queue_delay_seconds: number, waiting_for: ?string}} Tenant
  * @typedef {{name: string, servers: number, gpus: number, gpus_in_use: number,
  *   gpus_demanded: number, scale_from_zero: boolean}} Pool
  * @typedef {{name: string, version: string, rows_per_second: ?number, window_rows: number}} Lane
- * @typedef {{name: string, pool: string, state: string, gpus: number, in_flight: number,
- *   gpus_in_use: number, models: Lane[]}} Server
+ * @typedef {{name: string, pool: string, state: string, sick: boolean, gpus: number,
+ *   in_flight: number, gpus_in_use: number, models: Lane[]}} Server
  * @typedef {{name: string, version: string, servers: number, waiting: number}} Model
  * @typedef {{version: string, gpus: number, replicas: number, warnings: string[], pools: Pool[],
- *   backends: Server[], models: Model[], tenants: Tenant[]}} Status
+ *   backends: Server[], models: Model[], groups: Group[], tenants: Tenant[]}} Status
  * @typedef {{method: string, path: string, body?: object, done?: string}} Call
  */
 
@@ -22,6 +24,7 @@ const LIMITS = ["cap", "guarantee", "weight"];
 const READ = { method: "GET", path: "v1/status" };
 const REASONS = {
   cap: "At its cap",
+  group_cap: "Its group is at its cap",
   share: "Other tenants' turn",
   spare_capacity: "No spare capacity",
   full_windows: "All servers are busy",
@@ -53,7 +56,23 @@ const seconds = (time) => (time < 1 ? `${whole(time * 1000)} ms` : `${brief(time
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 const fraction = (part, all) => (all > 0 ? Math.min(part / all, 1) : 0);
 const versioned = (model) => `${model.name} v${model.version}`;
-const reason = (tenant) => REASONS[tenant.waiting_for] ?? tenant.waiting_for ?? "–";
+const isCapped = (tenant) => tenant.waiting_for === "cap" || tenant.waiting_for === "group_cap";
+const heldJobs = (tenants) => sum(tenants, (tenant) => tenant.held_jobs);
+const describeHeld = (jobs) => `${some(jobs, "new job")} ${jobs === 1 ? "waits" : "wait"} for room`;
+const describeState = (server) => (server.sick && server.state === "down" ? "sick" : server.state);
+
+/** @param {?string} why @param {Tenant[]} tenants Whose held jobs are told of too. */
+function explain(why, tenants) {
+  const jobs = heldJobs(tenants);
+  return [why, jobs > 0 && describeHeld(jobs)].filter(Boolean).join(" · ") || "–";
+}
+
+/** @param {Tenant} tenant */
+function reason(tenant) {
+  const { waiting_for: why, cap } = tenant;
+  if (why === "cap" && cap === 0) return explain("Paused by its cap", [tenant]);
+  return explain(why === "new_jobs" ? null : (REASONS[why] ?? why), [tenant]);
+}
 
 /** Rewriting equal text would drop a selection, and make a live region speak again. */
 function write(element, text) {
@@ -133,36 +152,71 @@ function list(id, { page, key, order, words = () => "", draw, act }) {
 /** @type {Map<string, number>} Use that follows only large changes, so near ties do not flicker. */
 let ranks = new Map();
 
+/**
+ * Draws what groups and tenants have in common.
+ * @param {HTMLElement} row @param {Sharer} sharer @param {Record<string, string>} texts The rest.
+ */
+function drawSharer(row, sharer, texts) {
+  const limit = (key) =>
+    (sharer[key] === null ? "none" : exact(sharer[key])) +
+    (sharer.overridden.includes(key) ? "*" : "");
+  fill(row, {
+    name: sharer.name,
+    gpus: fixed(sharer.gpus),
+    ...Object.fromEntries(LIMITS.map((key) => [key, limit(key)])),
+    running: whole(sharer.running),
+    waiting: whole(sharer.waiting),
+    action: "Edit",
+    ...texts,
+  });
+  const full = sharer.cap ?? latest.gpus;
+  row.style.setProperty("--used", fraction(sharer.gpus, full));
+  row.style.setProperty("--mark", fraction(sharer.guarantee, full));
+  $(".bar b", row).hidden = sharer.guarantee === 0;
+  // The column may be too narrow for two reasons.
+  $('[data-slot="why"]', row).title = texts.why;
+}
+
+const showGroups = list("groups", {
+  page: 20,
+  key: (group) => group.name,
+  order: (a, b) => collate(a.name, b.name),
+  act: (group) => editLimits("groups", group, `group ${group.name}`, "to its tenants together"),
+  /** @param {HTMLElement} row @param {Group} group */
+  draw(row, group) {
+    const members = latest.tenants.filter((tenant) => tenant.group === group.name);
+    const isAtCap = members.some((tenant) => tenant.waiting_for === "group_cap");
+    const why = group.cap === 0 ? "Paused by its cap" : REASONS.cap;
+    drawSharer(row, group, {
+      tenants: whole(group.tenants),
+      why: explain(isAtCap ? why : null, members),
+    });
+    row.classList.toggle("caution", isAtCap);
+    $("button", row).setAttribute("aria-label", `Edit group ${group.name}`);
+  },
+});
+
 const showTenants = list("tenants", {
   page: 20,
   key: (tenant) => tenant.name,
-  words: reason,
+  words: (tenant) => `${tenant.group ?? ""} ${reason(tenant)}`,
   order: (a, b) =>
     ranks.get(b.name) - ranks.get(a.name) ||
-    (b.waiting > 0) - (a.waiting > 0) ||
+    (b.waiting + b.held_jobs > 0) - (a.waiting + a.held_jobs > 0) ||
     collate(a.name, b.name),
-  act: editTenant,
+  act(tenant) {
+    const reach = tenant.template ? "to each tenant of this template" : "at once";
+    editLimits("tenants", tenant, tenant.name, reach);
+  },
   /** @param {HTMLElement} row @param {Tenant} tenant */
   draw(row, tenant) {
-    const limit = (key) =>
-      (tenant[key] === null ? "none" : exact(tenant[key])) +
-      (tenant.overridden.includes(key) ? "*" : "");
-    fill(row, {
-      name: tenant.name,
+    drawSharer(row, tenant, {
+      group: tenant.group === null ? "" : `in ${tenant.group}`,
       kind: ["template", "opportunistic"].filter((key) => tenant[key]).join(", "),
-      gpus: fixed(tenant.gpus),
-      ...Object.fromEntries(LIMITS.map((key) => [key, limit(key)])),
-      running: whole(tenant.running),
-      waiting: whole(tenant.waiting),
       delay: tenant.waiting > 0 ? seconds(tenant.queue_delay_seconds) : "–",
-      why: tenant.cap === 0 && tenant.waiting_for === "cap" ? "Paused by its cap" : reason(tenant),
-      action: "Edit",
+      why: reason(tenant),
     });
-    const full = tenant.cap ?? latest.gpus;
-    row.style.setProperty("--used", fraction(tenant.gpus, full));
-    row.style.setProperty("--mark", fraction(tenant.guarantee, full));
-    row.classList.toggle("caution", tenant.waiting_for === "cap");
-    $(".bar b", row).hidden = tenant.guarantee === 0;
+    row.classList.toggle("caution", isCapped(tenant));
     $("button", row).setAttribute("aria-label", `Edit ${tenant.name}`);
   },
 });
@@ -189,7 +243,7 @@ const isDrained = (server) => server.state === "draining" || server.state === "d
 const showServers = list("servers", {
   page: 20,
   key: (server) => server.name,
-  words: (server) => `${server.pool} ${server.state}`,
+  words: (server) => `${server.pool} ${server.state} ${describeState(server)}`,
   order: (a, b) =>
     (a.state === "up") - (b.state === "up") || collate(a.pool, b.pool) || collate(a.name, b.name),
   act: switchServer,
@@ -207,7 +261,7 @@ const showServers = list("servers", {
       name: server.name,
       gpus: `${fixed(server.gpus_in_use)} of ${whole(server.gpus)}`,
       pool: server.pool,
-      state: server.state,
+      state: describeState(server),
       flight: whole(server.in_flight),
       speeds: measured.map(speed).join(" · ") || "Not measured yet",
       lanes: lanes.map(detail).join("\n") || "It has no models.",
@@ -237,22 +291,25 @@ const showModels = list("models", {
 
 /** @param {boolean} afresh Whether rows may move even under the pointer. */
 function render(afresh) {
-  const { tenants, backends, replicas, warnings } = latest;
+  const { groups, tenants, backends, replicas, warnings } = latest;
   const rank = ({ name, gpus }, old = ranks.get(name) ?? 0) =>
     Math.abs(gpus - old) > 0.15 * old ? gpus : old;
   ranks = new Map(tenants.map((tenant) => [tenant.name, rank(tenant)]));
   const waiters = tenants.filter((tenant) => tenant.waiting > 0);
   const delay = waiters.reduce((most, tenant) => Math.max(most, tenant.queue_delay_seconds), 0);
+  const [jobs, sick] = [heldJobs(tenants), sum(backends, (server) => server.sick)];
+  const hasWork = (tenant) => tenant.gpus + tenant.running + tenant.waiting + tenant.held_jobs > 0;
   write($("#about"), `${latest.version} · ${some(replicas, "replica")}`);
   fill($("#tiles"), {
     used: fixed(sum(backends, (server) => server.gpus_in_use)),
     gpus: `of ${whole(latest.gpus)}`,
     up: whole(sum(backends, (server) => server.state === "up")),
-    servers: `of ${whole(backends.length)}`,
-    active: whole(sum(tenants, (tenant) => tenant.gpus + tenant.running + tenant.waiting > 0)),
-    capped: `${whole(sum(tenants, (tenant) => tenant.waiting_for === "cap"))} held by a cap`,
+    servers: `of ${whole(backends.length)}${sick > 0 ? `, ${whole(sick)} sick` : ""}`,
+    active: whole(sum(tenants, hasWork)),
+    capped: `${whole(sum(tenants, isCapped))} held by a cap`,
     waiting: whole(sum(waiters, (tenant) => tenant.waiting)),
     delay: waiters.length > 0 ? `for up to ${seconds(delay)}` : "no queue",
+    jobs: jobs > 0 ? describeHeld(jobs) : "",
   });
   const box = $("#warnings");
   while (box.children.length > warnings.length) box.lastChild.remove();
@@ -261,6 +318,8 @@ function render(afresh) {
     line.className = "notice";
     write(line, `Warning: ${warning}`);
   });
+  $("#groups").hidden = groups.length === 0;
+  showGroups(groups, afresh);
   showTenants(tenants, afresh);
   showPools(latest.pools, afresh);
   showServers(backends, afresh);
@@ -391,23 +450,24 @@ const failure = (code, error) =>
     ? `The gateway cannot be reached: ${error}. Check later whether this took effect.`
     : `The gateway refused: ${error}`;
 
-/** @param {Tenant} tenant */
-function editTenant(tenant) {
-  const { name, overridden } = tenant;
-  const path = `v1/tenants/${encodeURIComponent(name)}`;
-  for (const key of LIMITS) $(`#${key}`).value = tenant[key] ?? "";
-  const reach = tenant.template ? "to each tenant of this template" : "at once";
+/**
+ * @param {"groups" | "tenants"} kind @param {Sharer} sharer
+ * @param {string} name What to call it. @param {string} reach How a change applies.
+ */
+function editLimits(kind, sharer, name, reach) {
+  const path = `v1/${kind}/${encodeURIComponent(sharer.name)}`;
+  for (const key of LIMITS) $(`#${key}`).value = sharer[key] ?? "";
   const reset = { method: "DELETE", path, done: `Reset the limits of ${name}.` };
   ask({
     title: `Limits of ${name}`,
     text: `Changes apply ${reach}, and override the configuration file until they are reset.`,
     verb: "Save",
     fields: "#limits",
-    revert: overridden.length > 0 ? reset : null,
+    revert: sharer.overridden.length > 0 ? reset : null,
     call() {
       // Only what was edited, so that the other keys go on following the file.
       const typed = (key) => ($(`#${key}`).value === "" ? null : $(`#${key}`).valueAsNumber);
-      const edited = LIMITS.filter((key) => typed(key) !== tenant[key]);
+      const edited = LIMITS.filter((key) => typed(key) !== sharer[key]);
       const body = Object.fromEntries(edited.map((key) => [key, typed(key)]));
       const values = edited.map((key) => `${key} ${body[key] ?? "none"}`).join(", ");
       return values ? { method: "PATCH", path, body, done: `Saved ${name}: ${values}.` } : null;

@@ -152,6 +152,75 @@ def test_a_cap_is_changed_by_keyboard_and_use_follows(lab, servers, visit):
     assert not any(ADMIN_TOKEN in url for url in tab.requests)
 
 
+def test_a_group_shows_its_tenants_use_and_its_cap_is_changed(lab, servers, visit):
+    groups = {"survey": {"cap": 0.25, "weight": 3, "guarantee": 0.125}}
+    tenants = with_tokens(scan={"group": "survey"}, other={})
+    gateway, admin = operated(lab, *servers, groups=groups, tenants=tenants)
+    load = ["-m", "echo", "-b", 32, "--shape=INPUT:8", "--concurrency-range=16", "--duration=200s"]
+    target = ["-i", "grpc", "-u", gateway.address.grpc, "-H", f"authorization:Bearer {SCAN.token}"]
+    lab.enter_context(Loadgen(lab.path("loadgen"), ["run", *target, *load]))
+    tab = visit(gateway, UNAUTHORIZED)
+    page = tab.page
+
+    expect(cell(page, "scan", "Why it waits")).to_have_text("Its group is at its cap")
+    expect(cell(page, "survey", "Held back")).to_have_text("At its cap")
+    expect(cell(page, "survey", "Waiting")).not_to_have_text("0")
+    expect(page.locator("#tiles")).to_contain_text("1 held by a cap")
+    use = cell(page, "survey", "GPUs in use")
+    wait_until(lambda: 0.1 < float(use.text_content()) < 0.4, "the group to use its cap")
+    (row,) = tab.table("#groups")
+    limits = {"Cap": "0.25", "Guarantee": "0.125", "Weight": "3", "Tenants": "1"}
+    assert limits.items() <= row.items()
+    assert [row["Tenant"].strip() for row in tab.table("#tenants")] == ["scan in survey", "other"]
+
+    press(page, "Edit group survey")
+    enter(page, "Cap", "0")
+    enter(page, "Admin token", ADMIN_TOKEN)
+    expect(page.get_by_role("status")).to_have_text("Saved group survey: cap 0.")
+    expect(cell(page, "survey", "Held back")).to_have_text("Paused by its cap")
+    assert [group["overridden"] for group in admin.status()["groups"]] == [["cap"]]
+    press(page, "Edit group survey")
+    press(page, "Reset to the file")
+    expect(cell(page, "survey", "Cap")).to_have_text("0.25")
+
+    page.get_by_role("searchbox").fill("survey")
+    expect(page.locator("#tenants tbody th")).to_have_text(["scan in survey"])
+
+
+def test_held_jobs_and_sick_servers_are_told_in_words(lab, servers, visit):
+    gateway, admin = operated(lab, *servers, tenants=with_tokens(scan={}, other={}))
+    status = admin.status()
+    page = visit(gateway, status=status).page
+    expect(cell(page, "scan", "Why it waits")).to_have_text("\N{EN DASH}")
+    expect(page.locator("#groups")).to_be_hidden()
+
+    tenants, sick = {row["name"]: row for row in status["tenants"]}, status["backends"][1]
+    tenants["scan"].update(held_jobs=40, waiting_for="new_jobs")
+    tenants["other"].update(held_jobs=1, waiting_for="cap", cap=2, waiting=3)
+    sick.update(state="down", sick=True)
+    expect(cell(page, "scan", "Why it waits")).to_have_text("40 new jobs wait for room")
+    both = "At its cap \N{MIDDLE DOT} 1 new job waits for room"
+    expect(cell(page, "other", "Why it waits")).to_have_text(both)
+    expect(cell(page, sick["name"], "State")).to_have_text("sick")
+    for words in ("41 new jobs wait for room", "1 of 2, 1 sick"):
+        expect(page.locator("#tiles")).to_contain_text(words)
+    page.get_by_role("searchbox").fill("sick")
+    expect(page.locator("#servers tbody th")).to_have_text([sick["name"]])
+
+
+def test_a_groups_name_stays_text(lab, servers, visit):
+    tenants = with_tokens(scan={"group": "survey"})
+    gateway, admin = operated(lab, servers[0], groups={"survey": {"weight": 2}}, tenants=tenants)
+    # The gateway would refuse this name, but the page must not depend on that.
+    status = admin.status()
+    status["groups"][0]["name"] = status["tenants"][0]["group"] = HOSTILE
+    page = visit(gateway, status=status, width=320).page
+    for place in ("#groups", "#tenants"):
+        expect(page.locator(place)).to_contain_text(HOSTILE)
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+
+
 def test_a_server_is_drained_and_resumed_but_not_with_a_wrong_token(lab, servers, visit):
     gateway, admin = operated(lab, *servers, tenants=with_tokens(scan={"guarantee": 2}))
     page, name = visit(gateway, UNAUTHORIZED).page, servers[1].address.grpc
