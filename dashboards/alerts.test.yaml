@@ -59,6 +59,76 @@ tests:
               summary: Server lost:8001 of pool t4 is down.
               description: No replica finds it taking work. The gateway's log has the cause.
 
+  - name: a sick server fires at any replica, and not also as lost
+    interval: 1m
+    input_series:
+      - { series: 'tidegate_backend_sick{instance="a",pool="t4",backend="sick:8001"}', values: 0 1x9 }
+      - { series: 'tidegate_backend_sick{instance="b",pool="t4",backend="sick:8001"}', values: 0x10 }
+      - { series: 'tidegate_backend_up{instance="a",pool="t4",backend="sick:8001"}', values: 1 0x9 }
+      - { series: 'tidegate_backend_sick{instance="a",pool="t4",backend="restarts:8001"}', values: 0 1 0x8 }
+      - { series: 'tidegate_warnings{instance="a",kind="gpu"}', values: 0 1x9 }
+    alert_rule_test:
+      - { alertname: TidegateServerSick, eval_time: 1m }
+      - { alertname: TidegateServerLost, eval_time: 5m }
+      - { alertname: TidegateCudaErrors, eval_time: 5m }
+      - alertname: TidegateServerSick
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning, pool: t4, backend: "sick:8001" }
+            exp_annotations:
+              summary: Server sick:8001 of pool t4 has a broken GPU.
+              description: After a CUDA error it fails what others serve, and is out of service. Restart it.
+
+  - name: CUDA errors fire also where no peer can confirm them
+    interval: 1m
+    input_series:
+      - { series: 'tidegate_backend_sick{instance="a",pool="t4",backend="only:8001"}', values: 0x10 }
+      - { series: 'tidegate_warnings{instance="a",kind="gpu"}', values: 0 1x9 }
+    alert_rule_test:
+      - { alertname: TidegateCudaErrors, eval_time: 2m }
+      - alertname: TidegateCudaErrors
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: A server keeps reporting a CUDA error that only a restart cures.
+              description: No other server has served its failed requests. `tidegate status` names it.
+
+  - name: a group's cap counts over all replicas, and explains its tenants' delay
+    interval: 1m
+    input_series:
+      - { series: 'tidegate_group_gpus{instance="a",group="full"}', values: 2x40 }
+      - { series: 'tidegate_group_gpus{instance="b",group="full"}', values: 1.9x40 }
+      - { series: 'tidegate_group_cap_gpus{instance="a",group="full"}', values: 4x40 }
+      - { series: 'tidegate_group_cap_gpus{instance="b",group="full"}', values: 4x40 }
+      - { series: 'tidegate_group_waiting{instance="a",group="full"}', values: 50x40 }
+      - { series: 'tidegate_tenant_group{instance="a",tenant="scan",group="full"}', values: 1x40 }
+      - { series: 'tidegate_tenant_queue_delay_seconds{instance="a",tenant="scan"}', values: 9x40 }
+      - { series: 'tidegate_group_gpus{instance="a",group="starved"}', values: 1x40 }
+      - { series: 'tidegate_group_cap_gpus{instance="a",group="starved"}', values: 4x40 }
+      - { series: 'tidegate_group_waiting{instance="a",group="starved"}', values: 50x40 }
+      - { series: 'tidegate_tenant_group{instance="a",tenant="cms",group="starved"}', values: 1x40 }
+      - { series: 'tidegate_tenant_queue_delay_seconds{instance="a",tenant="cms"}', values: 4x40 }
+      - { series: 'tidegate_group_gpus{instance="a",group="idle"}', values: 0x40 }
+      - { series: 'tidegate_group_cap_gpus{instance="a",group="idle"}', values: 0x40 }
+      - { series: 'tidegate_group_waiting{instance="a",group="idle"}', values: 0x40 }
+    alert_rule_test:
+      - { alertname: TidegateGroupAtCap, eval_time: 25m }
+      - alertname: TidegateGroupAtCap
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: { severity: info, group: full }
+            exp_annotations:
+              summary: Group full has waited on its cap for half an hour.
+              description: More servers will not help it. Raise its cap, or have it run fewer jobs.
+      - alertname: TidegateQueueDelay
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, tenant: cms }
+            exp_annotations:
+              summary: Requests of tenant cms wait 4s in the gateway.
+              description: Its cap is not the cause. `tidegate status` shows what it waits for.
+
   - name: a model without a server fires even if nothing waits for it
     interval: 1m
     input_series:

@@ -21,15 +21,54 @@ groups:
           summary: Tenant {{ $labels.tenant }} has waited on its cap for half an hour.
           description: More servers will not help it. Raise its cap, or have it run fewer jobs.
 
+      - alert: TidegateGroupAtCap
+        expr: |
+          sum by (namespace, job, group) (avg_over_time(tidegate_group_gpus[5m]))
+          >= 0.9 * max by (namespace, job, group) (tidegate_group_cap_gpus)
+          and
+          sum by (namespace, job, group) (avg_over_time(tidegate_group_waiting[5m])) > 0.5
+        for: 30m
+        labels:
+          severity: info
+        annotations:
+          summary: Group {{ $labels.group }} has waited on its cap for half an hour.
+          description: More servers will not help it. Raise its cap, or have it run fewer jobs.
+
       - alert: TidegateServerLost
         # A server that discovery has removed has no series, so scaling down does not fire this.
-        expr: max by (namespace, job, pool, backend) (tidegate_backend_up) == 0
+        expr: |
+          max by (namespace, job, pool, backend) (tidegate_backend_up) == 0
+          unless
+          max by (namespace, job, pool, backend) (tidegate_backend_sick) == 1
         for: 2m
         labels:
           severity: warning
         annotations:
           summary: Server {{ $labels.backend }} of pool {{ $labels.pool }} is down.
           description: No replica finds it taking work. The gateway's log has the cause.
+
+      - alert: TidegateServerSick
+        # Each replica finds this out for itself, and an idle one may never do so.
+        expr: max by (namespace, job, pool, backend) (tidegate_backend_sick) == 1
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: Server {{ $labels.backend }} of pool {{ $labels.pool }} has a broken GPU.
+          description: After a CUDA error it fails what others serve, and is out of service. Restart it.
+
+      - alert: TidegateCudaErrors
+        # With no peer that does better, a server is never found sick.
+        expr: |
+          max by (namespace, job) (tidegate_warnings{kind="gpu"}) > 0
+          unless
+          max by (namespace, job) (tidegate_backend_sick) == 1
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: A server keeps reporting a CUDA error that only a restart cures.
+          description: No other server has served its failed requests. `tidegate status` names it.
 
       - alert: TidegateModelHasNoServer
         # While a pool is scaled to zero, a missing server matters only if requests wait for it.
@@ -49,11 +88,18 @@ groups:
           description: Its servers are lost, or its pool does not scale up.
 
       - alert: TidegateQueueDelay
-        # A wait at a cap is intended, and has an alert of its own.
+        # A wait at a cap, the tenant's or its group's, is intended and has an alert of its own.
         expr: |
           max by (namespace, job, tenant) (avg_over_time(tidegate_tenant_queue_delay_seconds[5m])) > 1
           unless
           max by (namespace, job, tenant) (avg_over_time(tidegate_tenant_capped[5m])) > 0.5
+          unless on (namespace, job, tenant)
+          (
+            tidegate_tenant_group
+            and on (namespace, job, group)
+            sum by (namespace, job, group) (avg_over_time(tidegate_group_gpus[5m]))
+            >= 0.9 * max by (namespace, job, group) (tidegate_group_cap_gpus)
+          )
         for: 10m
         labels:
           severity: warning

@@ -133,6 +133,12 @@ def pools() -> Dashboard:
             {"{{backend}}": total(server("backend_in_flight"), "backend")},
         ),
         Panel(
+            "Sick servers",
+            "bool_yes_no",
+            "Out of service at some replica after a CUDA error. Only a restart cures that.",
+            {"{{backend}}": highest(server("backend_sick"), "backend")},
+        ),
+        Panel(
             "Ejected models",
             "short",
             "Model versions that some replica avoids on this server, because they hang or fail.",

@@ -22,6 +22,9 @@ def tenants() -> Dashboard:
     def alike(name: str) -> str:
         return highest(tenant(name), "tenant")
 
+    def group(name: str) -> str:
+        return gateway(f"group_{name}", "group")
+
     used, legend = flow("gpu_seconds"), "{{tenant}}"
     headline = [
         stat(
@@ -34,6 +37,12 @@ def tenants() -> Dashboard:
             "At their cap", "short", "Tenants with work that waits on it.", total(alike("capped"))
         ),
         stat("Waiting requests", "short", "In all replicas.", total(tenant("waiting"))),
+        stat(
+            "Held jobs",
+            "short",
+            "New jobs that wait for room in their start-up calls.",
+            total(tenant("held_jobs")),
+        ),
         stat(
             "Longest wait",
             "s",
@@ -57,12 +66,40 @@ def tenants() -> Dashboard:
             "bargauge",
         ),
     ]
+    group_use = total(group("gpus"), "group")
+    groups = [
+        Panel(
+            "GPUs by group",
+            "short",
+            "What each group's tenants use together. Tenants without a group are left out.",
+            {"{{group}}": group_use},
+            "stacked",
+        ),
+        Panel(
+            "Groups against their caps",
+            "percentunit",
+            "Only for groups that have a cap.",
+            {"{{group}}": ratio(group_use, highest(group("cap_gpus"), "group"))},
+        ),
+        Panel(
+            "Waiting requests by group",
+            "short",
+            "In the gateway's queues.",
+            {"{{group}}": total(group("waiting"), "group")},
+        ),
+    ]
     waits = [
         Panel(
             "Waiting requests by tenant",
             "short",
             "In the gateway's queues.",
             {legend: total(tenant("waiting"), "tenant")},
+        ),
+        Panel(
+            "Held jobs by tenant",
+            "short",
+            "New jobs that `hold_jobs_above` keeps in their start-up calls.",
+            {legend: total(tenant("held_jobs"), "tenant")},
         ),
         Panel(
             "Mean wait",
@@ -113,6 +150,10 @@ def tenants() -> Dashboard:
         "tenants",
         "Tenants",
         "Who uses the GPUs, against their limits, and who waits.",
-        [*which_gateway(), Variable("tenant", gateway("tenant_weight"))],
-        [headline, use, waits, traffic, limits],
+        [
+            *which_gateway(),
+            Variable("group", gateway("group_weight")),
+            Variable("tenant", gateway("tenant_weight")),
+        ],
+        [headline, use, groups, waits, traffic, limits],
     )

@@ -33,6 +33,7 @@ ONE_OF_EACH = {
     "namespace": "physics",
     "model": "echo",
     "pool": "v100",
+    "group": "survey",
     "tenant": "scan",
     "site": "north",
     "workload": "late",
@@ -128,10 +129,11 @@ def scene(module_lab):
     }
     pools = {pool: {"backends": [server.address.grpc]} for pool, server in servers.items()}
     pools["t4"]["backends"].append(absent)
-    limits = {"cms": {"guarantee": GUARANTEE, "weight": 3}, "scan": {"cap": CAP}}
+    limits = {"cms": {"guarantee": GUARANTEE, "weight": 3}, "scan": {"cap": CAP, "group": "survey"}}
     tenants = {x: {"tokens": [f"token-of-{x}-5f3a9c1e7b"], **keys} for x, keys in limits.items()}
     config = {
         "pools": pools,
+        "groups": {"survey": {"cap": 2 * CAP}},
         "tenants": tenants,
         "endpoints": {"main": {**ANY_PORTS, "tenant": "cms"}},
     }
@@ -228,6 +230,7 @@ def test_what_every_replica_reports_counts_once(scene):
     assert scene.panel("tenants", "Caps") == {"scan": CAP}
     assert scene.panel("tenants", "Guarantees")["cms"] == GUARANTEE
     assert scene.panel("tenants", "Weights")["cms"] == 3
+    assert set(scene.panel("pools", "Sick servers").values()) == {0}
     power = scene.panel("pools", "GPU power")
     assert len(power) == sum(POOLS.values())
     assert scene.stat("pools", "Power") == pytest.approx(sum(power.values()))
@@ -241,6 +244,7 @@ def test_the_dashboards_agree_on_how_much_was_served(scene):
     rows = sum(scene.panel("load-tests", "Rows by site").values())
     assert sum(scene.panel("pools", "Rows served").values()) == pytest.approx(rows, rel=0.35)
     assert scene.panel("tenants", "Use against cap") == {"scan": pytest.approx(1, rel=0.35)}
+    assert scene.panel("tenants", "GPUs by group").keys() == {"survey"}
 
 
 def test_the_alerts_use_series_that_exist_and_notice_the_lost_server(scene):
