@@ -11,7 +11,12 @@
 image: tidegate:0.1.0
 imagePullSecrets: []
 
-# The gateway's other tables: tenants, issuers, models, scheduling, health, limits, telemetry...
+# The gateway's other tables: groups, tenants, issuers, models, scheduling, health, limits...
+#
+#   groups:
+#     cms: { weight: 2, cap: 16 }
+#   tenants:
+#     production: { token_files: [/mnt/tokens/production], group: cms, hold_jobs_above: 30s }
 config: {}
 
 gateway:

@@ -21,7 +21,13 @@ TRITON = {"image": "registry.example.org/tritonserver:1"}
 THE_REST = {
     "imagePullSecrets": ["registry"],
     "config": {
-        "tenants": {"cms": {"tokens": [HASHED], "cap": 0.5, "weight": 2, "connections": 100}},
+        "groups": {"lhc": {"weight": 3, "guarantee": 0.5, "cap": 4}, "plain": {}},
+        "tenants": {
+            "cms": {"tokens": [HASHED], "cap": 0.5, "weight": 2, "connections": 100},
+            "atlas": {"networks": RANGES, "group": "lhc", "hold_jobs_above": "0s"},
+            "dune": {"networks": ["192.0.2.0/24"], "group": "plain"},
+        },
+        "scheduling": {"hold_jobs_above": "30s"},
         "models": {"resnet.v2": {"retry_executed": False, "pools": ["disk"]}},
         "limits": {"memory": 4_000_000_000},
     },
@@ -110,8 +116,8 @@ def test_the_other_settings_are_valid_too(cluster, the_rest, tmp_path):
     validate(cluster, rendered_for("default", LAPTOP, THE_REST))
     check(tmp_path, the_rest)
     config = tomllib.loads(the_rest.config)
-    assert config["tenants"] == THE_REST["config"]["tenants"]
-    assert config["models"] == THE_REST["config"]["models"]
+    for table in ("groups", "tenants", "scheduling", "models"):
+        assert config[table] == THE_REST["config"][table]
     assert config["replicas"] == {"valkey": "valkey.example.org:6379", "count": 2, "prefix": "a"}
     assert not the_rest.all("Secret")
 
@@ -161,6 +167,12 @@ MISTAKES = {
     "replicas without Valkey": ({"gateway": {"replicas": 2}}, "replicas need Valkey"),
     "two Valkeys": ({"valkey": {"enabled": True, "address": "a:1"}}, "not both"),
     "a plain token": (public(tenants={"cms": {"tokens": ["plain"]}}), "a plain token"),
+    "no such group": (public(tenants={"cms": {"group": "lhc"}}), "not in config.groups"),
+    "a group's misspelt key": ({"config": {"groups": {"lhc": {"wieght": 2}}}}, "wieght"),
+    "a time without a unit": (
+        {"config": {"scheduling": {"hold_jobs_above": 30}}},
+        "hold_jobs_above",
+    ),
     "no Prometheus": ({"pools": {"t4": {"maxReplicas": 3}}}, "needs autoscaling.prometheus"),
     "reversed bounds": ({"pools": {"t4": {"maxReplicas": 1}}}, "below its minReplicas"),
     "no repository": ({"pools": {"real": TRITON}}, "pools.real needs"),

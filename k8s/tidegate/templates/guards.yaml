@@ -16,6 +16,9 @@
 {{- $strangersHaveTenant := not $tenants -}}
 {{- range $name, $tenant := $tenants -}}
 {{- if regexMatch $everyAddress (join " " $tenant.networks) }}{{ $strangersHaveTenant = true }}{{ end -}}
+{{- if and $tenant.group (not (hasKey ($.Values.config.groups | default dict) $tenant.group)) -}}
+{{- fail (printf "config.tenants.%s.group names %s, which is not in config.groups" $name $tenant.group) -}}
+{{- end -}}
 {{- range $tenant.tokens -}}
 {{- if not (hasPrefix "sha256:" .) -}}
 {{- fail (printf "config.tenants.%s.tokens would put a plain token in a ConfigMap: give its sha256: form, or use token_files and a Secret in gateway.mounts" $name) -}}
