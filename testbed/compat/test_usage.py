@@ -57,7 +57,7 @@ def test_usage_is_split_by_tenant_pool_and_model(site, lab):
         assert min(int(row["request_bytes"]), int(row["reply_bytes"])) >= 6 * 16
         assert datetime.fromisoformat(row["since"]) <= datetime.fromisoformat(row["until"])
     header, *lines = admin.output("usage").splitlines()
-    assert header.split(",") == ["tenant", "pool", "model", *AMOUNTS, "since", "until"]
+    assert header.split(",") == ["tenant", "pool", "model", *AMOUNTS, "since", "until", "group"]
     assert len(lines) == 3
 
 
