@@ -1,4 +1,4 @@
-"""The gateway's and loadgen's modules form layers, with no cycle."""
+"""Modules form layers, with no cycle."""
 
 import re
 from graphlib import CycleError, TopologicalSorter
@@ -72,8 +72,9 @@ def test_no_cycle_within_a_layer(layer):
     assert cycle(sources("gateway"), (layer,)) is None
 
 
-def test_no_cycle_in_loadgen():
-    assert cycle(sources("loadgen")) is None
+@pytest.mark.parametrize("crate", ["loadgen", "scheduler"])
+def test_no_cycle_in_the_other_crates(crate):
+    assert cycle(sources(crate)) is None
 
 
 def test_only_dispatch_sees_the_scheduler():

@@ -34,7 +34,7 @@ def test_a_failed_call_kills_its_job_and_every_output_says_so(lab, subject):
     assert process.level["jobs"] == {"started": 5, "finished": 3, "died": 2}
     assert (process.level["requests"], process.level["errors"]) == (3 * 4, {"INTERNAL": 2})
     assert "3 of 5 finished, 2 died" in process.output()
-    assert "'jobs_finished>=98%' fails at 5 jobs: it is 60" in process.said()
+    assert "'jobs_finished>=98%' fails at jobs 5: it is 60" in process.said()
     assert "jobs_died" not in process.said()
     assert read_csv(process.folder / "table.csv")[0]["jobs_finished"] == "3"
     with chromium() as browser, open_tab(browser, process.folder / "page.html") as tab:

@@ -26,7 +26,7 @@ pub fn backends(backends: &[BackendRow]) -> String {
         [
             backend.name.clone(),
             backend.pool.clone(),
-            backend.state.clone(),
+            backend.state.clone() + if backend.sick { " (sick)" } else { "" },
             backend.gpus.to_string(),
             backend.in_flight.to_string(),
         ]
@@ -106,5 +106,10 @@ fn why(tenant: &TenantRow) -> String {
         (Some("share"), _) => "it has had its share".into(),
         (Some(other), _) => format!("waiting for: {}", other.replace('_', " ")),
     };
-    format!("{reason} ({:.1} s)", tenant.queue_delay_seconds)
+    match (tenant.queue_delay_seconds, tenant.held_jobs) {
+        (seconds, held @ 1..) if tenant.waiting_for.as_deref() != Some("new_jobs") => {
+            format!("{reason} ({seconds:.1} s); new jobs held: {held}")
+        }
+        (seconds, _) => format!("{reason} ({seconds:.1} s)"),
+    }
 }

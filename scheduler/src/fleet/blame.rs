@@ -64,10 +64,7 @@ impl Fleet {
             }
         }
         let model = &mut self.models[id];
-        let is_final =
-            |standing: &Standing| standing.streak.is_some_and(|it| it.kind == Failure::Final);
-        let standing = &model.lanes[server].standing;
-        if is_final(standing) && is_accused(standing) && !model.accused.contains(&server) {
+        if is_accused(&model.lanes[server].standing) && !model.accused.contains(&server) {
             model.accused.push(server);
         }
     }

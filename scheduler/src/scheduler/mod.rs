@@ -17,7 +17,7 @@ mod watchdog;
 use std::collections::{BTreeSet, VecDeque};
 
 use foldhash::HashMap;
-use slotmap::SlotMap;
+use slotmap::{SecondaryMap, SlotMap};
 use smallvec::SmallVec;
 
 use self::{admission::Job, tenants::Tenant};
@@ -47,7 +47,8 @@ pub struct Scheduler {
     tenants: SlotMap<TenantId, Tenant>,
     /// Has the requests that name no tenant.
     default_tenant: Option<TenantId>,
-    groups: Vec<NodeId>,
+    /// Each has a second node, for models that use no GPU.
+    groups: SecondaryMap<NodeId, NodeId>,
     /// For tenants and groups that have not been given one.
     usual_slice: Slice,
     jobs: SlotMap<JobId, Job>,

@@ -11,7 +11,6 @@ use crate::{
 #[derive(Debug, Default)]
 pub struct Tenant {
     pub node: NodeId,
-    /// For models that use no GPU, whose time is shared out apart and is under no cap.
     pub cpu_node: NodeId,
     pub is_opportunistic: bool,
     /// Requests known to the scheduler in any state, and those of them that are queued.
@@ -65,13 +64,32 @@ impl Tenant {
     }
 }
 
+/// Time that is no GPU time is shared out apart, under no cap but one that pauses all work.
+fn with_cpu(spec: TenantSpec) -> [TenantSpec; 2] {
+    [spec, TenantSpec { guarantee: 0.0, cap: spec.cap.filter(|&cap| cap == 0.0), ..spec }]
+}
+
 impl Scheduler {
+    fn add_nodes(&mut self, now: Time, spec: TenantSpec) -> [NodeId; 2] {
+        with_cpu(spec).map(|spec| self.tree.add(Limits::new(now, spec, self.usual_slice)))
+    }
+
+    fn set_limits(&mut self, now: Time, nodes: [NodeId; 2], spec: TenantSpec) {
+        for (id, spec) in nodes.into_iter().zip(with_cpu(spec)) {
+            if self.tree.limits(id).is_some_and(|limits| limits.whole != spec) {
+                self.tree.change_limits(id, |limits| limits.set(now, spec, limits.slice));
+                self.tree.move_to(id, self.tree.parent(id));
+                if self.tree.load(id).0 > 0 {
+                    self.settle_all(now);
+                }
+            }
+        }
+    }
+
     pub fn add_tenant(&mut self, now: Time, spec: TenantSpec) -> TenantId {
-        let [node, cpu_node] = [(); 2]
-            .map(|()| self.tree.add(Limits::new(now, TenantSpec::default(), self.usual_slice)));
-        let id = self.tenants.insert(Tenant { node, cpu_node, ..Tenant::default() });
-        self.set_tenant(now, id, spec);
-        id
+        let [node, cpu_node] = self.add_nodes(now, spec);
+        let is_opportunistic = spec.opportunistic;
+        self.tenants.insert(Tenant { node, cpu_node, is_opportunistic, ..Tenant::default() })
     }
 
     pub fn set_tenant(&mut self, now: Time, id: TenantId, spec: TenantSpec) {
@@ -84,19 +102,17 @@ impl Scheduler {
                 self.change_queue(now, id, Tier::Regular);
             }
         }
-        // A cap of zero pauses all of its work.
-        let cap = spec.cap.filter(|&cap| cap == 0.0);
-        self.set_group(now, cpu_node, TenantSpec { guarantee: 0.0, cap, ..spec });
-        self.set_group(now, node, spec);
+        self.set_limits(now, [node, cpu_node], spec);
     }
 
     pub fn set_membership(&mut self, now: Time, id: TenantId, membership: Membership) {
         let Some(tenant) = self.tenants.get_mut(id) else { return };
         tenant.door.bound = membership.hold_jobs_above.map(|bound| bound.as_secs_f64());
-        let parent =
-            membership.group.filter(|group| self.groups.contains(group)).unwrap_or(self.tree.root);
+        let group = membership.group.and_then(|id| Some([id, *self.groups.get(id)?]));
+        let [parent, cpu_parent] = group.unwrap_or([self.tree.root; 2]);
         if self.tree.parent(tenant.node) != parent {
             self.tree.move_to(tenant.node, parent);
+            self.tree.move_to(tenant.cpu_node, cpu_parent);
             self.wakes_at = Some(now);
         }
         self.admit_jobs(now, id);
@@ -123,29 +139,26 @@ impl Scheduler {
     }
 
     pub fn add_group(&mut self, now: Time, spec: TenantSpec) -> NodeId {
-        self.groups.push(self.tree.add(Limits::new(now, spec, self.usual_slice)));
-        self.groups[self.groups.len() - 1]
+        let [node, cpu_node] = self.add_nodes(now, spec);
+        self.groups.insert(node, cpu_node);
+        node
     }
 
     pub fn set_group(&mut self, now: Time, id: NodeId, spec: TenantSpec) {
-        if self.tree.limits(id).is_some_and(|limits| limits.whole != spec) {
-            self.tree.change_limits(id, |limits| limits.set(now, spec, limits.slice));
-            self.tree.move_to(id, self.tree.parent(id));
-            if self.tree.load(id).0 > 0 {
-                self.settle_all(now);
-            }
+        if let Some(&cpu_node) = self.groups.get(id) {
+            self.set_limits(now, [id, cpu_node], spec);
         }
     }
 
     /// Tenants that are still in it stand alone from now on.
     pub fn remove_group(&mut self, id: NodeId) {
-        for tenant in self.tenants.values() {
-            if self.tree.parent(tenant.node) == id {
-                self.tree.move_to(tenant.node, self.tree.root);
+        let Some(cpu_node) = self.groups.remove(id) else { return };
+        for node in self.tenants.values().flat_map(|tenant| [tenant.node, tenant.cpu_node]) {
+            if [id, cpu_node].contains(&self.tree.parent(node)) {
+                self.tree.move_to(node, self.tree.root);
             }
         }
-        self.groups.retain(|&group| group != id);
-        self.tree.remove(id);
+        [id, cpu_node].into_iter().for_each(|node| self.tree.remove(node));
     }
 
     /// This scheduler's part, where several share the servers. `usual` is for those added later.
@@ -177,7 +190,7 @@ impl Scheduler {
         let gpus = f64::from(self.gpus());
         self.tree.credit = CREDIT * (gpus / 4.0).max(1.0);
         let (tenants, factor) = (self.tenants.values().map(|it| it.node), (gpus / total).min(1.0));
-        for node in tenants.chain(self.groups.iter().copied()).filter(|_| total > 0.0) {
+        for node in tenants.chain(self.groups.keys()).filter(|_| total > 0.0) {
             self.tree.change_limits(node, |limits| limits.shrink_guarantee(now, factor));
         }
         let notable =
