@@ -1,5 +1,7 @@
 """Steps that several test files share."""
 
+import itertools
+
 from harness import metrics
 from harness.gateway import one_pool
 from harness.messages import floats, grpc_request
@@ -15,6 +17,14 @@ def row_sum(row):
 
 def doubled_plus_one(row):
     return [2 * value + 1 for value in row]
+
+
+def states(steps):
+    return list(itertools.accumulate(steps, lambda state, value: (31 * state + value) % 1_000_003))
+
+
+def flags(position, length):
+    return {"sequence_start": position == 0, "sequence_end": position == length - 1}
 
 
 def server_with(pid, servers):

@@ -111,6 +111,16 @@ def identity(admin, address, transport, credentials=NOBODY):
     return tenant
 
 
+def first_share(batches):
+    """The first backlog's part of the rows that ran before either backlog was used up."""
+    order = [pair for batch in batches for pair in zip(batch["ids"], batch["rows"], strict=True)]
+    end = min({backlog: place for place, (backlog, _) in enumerate(order)}.values())
+    rows = Counter()
+    for backlog, count in order[: end + 1]:
+        rows[backlog] += count
+    return rows["0"] / rows.total()
+
+
 def send_bytes(rpc, method, message):
     """Calls with a message that is already encoded. A stream's reply is its first message."""
     path = f"/inference.GRPCInferenceService/{method}"

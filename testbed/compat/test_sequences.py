@@ -9,19 +9,11 @@ from harness.client import IN_BAND, TRANSPORTS
 from harness.load import CheckedLoad
 from harness.messages import first_output, grpc_request, step
 from harness.waiting import wait_until
-from support import row_sum, server_with
+from support import flags, row_sum, server_with, states
 
 START, END = {"sequence_start": True}, {"sequence_end": True}
 # Tests share servers, so each sequence takes a number of its own.
 NUMBERS = itertools.count(1000)
-
-
-def states(steps):
-    return list(itertools.accumulate(steps, lambda state, value: (31 * state + value) % 1_000_003))
-
-
-def flags(position, length):
-    return {"sequence_start": position == 0, "sequence_end": position == length - 1}
 
 
 def advance(client, sequence, value, **parameters):

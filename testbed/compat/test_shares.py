@@ -4,7 +4,6 @@ The server is drained while the backlogs build up, so no result depends on a cli
 The tolerances are wide; the benchmarks measure how closely shares and caps are kept.
 """
 
-from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +11,7 @@ import pytest
 from harness import models
 from harness.messages import floats, grpc_request
 from harness.waiting import wait_until
-from tenancy import bearer, operated, with_tokens
+from tenancy import bearer, first_share, operated, with_tokens
 
 ROW_MS, BATCH = 2, 16
 
@@ -50,16 +49,6 @@ def race(gpu, lab):
     return race
 
 
-def first_share(batches):
-    """The first backlog's part of the rows that ran before either backlog was used up."""
-    order = [pair for batch in batches for pair in zip(batch["ids"], batch["rows"], strict=True)]
-    end = min({backlog: place for place, (backlog, _) in enumerate(order)}.values())
-    rows = Counter()
-    for backlog, count in order[: end + 1]:
-        rows[backlog] += count
-    return rows["0"] / rows.total()
-
-
 @pytest.mark.parametrize(("weight", "share"), [(1, 0.5), (3, 0.75), (0.33, 0.25)])
 def test_shares_follow_weights_and_not_request_counts(race, weight, share):
     tenants = {"small": {"weight": weight}, "large": {}}
@@ -70,7 +59,7 @@ def test_shares_follow_weights_and_not_request_counts(race, weight, share):
 def test_weights_hold_between_models_on_one_gpu(race):
     tenants = {"sleeper": {"weight": 3}, "second": {}}
     batches, _ = race(tenants, ("sleeper", 2, 8, 1200), ("second", 3, 8, 400), model_of=str)
-    assert first_share(batches) == pytest.approx(0.75, abs=0.12)
+    assert first_share(batches) == pytest.approx(0.75, abs=0.06)
 
 
 def test_one_tenants_addresses_share_equally(race):
