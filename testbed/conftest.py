@@ -17,6 +17,7 @@ from harness.lab import Lab
 LONGEST = [
     "test_withdrawal",
     "test_faults",
+    "test_sick_servers",
     "test_pods",
     "test_chart",
     "test_report",
