@@ -143,7 +143,7 @@ pub const OPINIONS: u32 = 2;
 pub const REFUSALS_PER_TRY: u32 = 4;
 /// The pause between probations of what is ejected: the first, doubling to the last.
 pub const EJECTION: (f64, f64) = (1.0, 8.0);
-/// How long a probation may be overdue before it falls to a request that has only one try.
+/// The longest that a probation is overdue before it falls to a request that has only one try.
 pub const RISKY_PROBATION_AFTER: f64 = 60.0;
 /// A lane's rest after it turns a request away: the first, doubling to the last.
 pub const REST: (f64, f64) = (0.01, 1.0);

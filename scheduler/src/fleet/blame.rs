@@ -1,6 +1,6 @@
 //! What an attempt's outcome says about its lane and server, judged against their peers.
 
-use super::{Fleet, Standing, standing::Failure};
+use super::{Fleet, Lane, Standing, standing::Failure};
 use crate::{ModelId, Outcome, Request, ServerId, Time};
 
 impl Fleet {
@@ -44,28 +44,32 @@ impl Fleet {
             Outcome::Invalid | Outcome::Unreachable | Outcome::Expired | Outcome::Dropped => {}
         });
 
+        // Where nothing is retried, the same tenant's other requests show whose fault it was.
         for accused in std::mem::take(&mut self.models[id].accused) {
-            let Some(standing) = self.lane(id, accused).map(|lane| &lane.standing) else {
-                continue;
-            };
-            let Some(streak) = standing.streak.filter(|_| is_accused(standing)) else { continue };
-            match outcome {
-                _ if !is_evidence || streak.tenant != tenant => {
-                    self.models[id].accused.push(accused)
+            self.restand(now, id, accused, |lane, host| {
+                let is_control = accused != server && is_evidence && lane.awaits_control(tenant);
+                let Some(streak) = lane.streak.as_mut().filter(|_| is_control) else { return };
+                match outcome {
+                    Outcome::Served => streak.controls -= 1,
+                    Outcome::Failed | Outcome::Fatal if was_well => return lane.streak = None,
+                    _ => return,
                 }
-                Outcome::Served if failed_at < streak.since => {
-                    self.blame(now, id, accused, streak.since)
+                let since = streak.since;
+                if failed_at < since && lane.is_shunned() {
+                    [lane, host].into_iter().for_each(|it| it.blame(now, since));
                 }
-                // A peer that was well fails this tenant's requests too.
-                Outcome::Failed if was_well => {
-                    self.restand(now, id, accused, |lane, _| lane.streak = None)
-                }
-                _ => self.models[id].accused.push(accused),
-            }
+            });
+            self.accuse(id, accused);
         }
-        let model = &mut self.models[id];
-        if is_accused(&model.lanes[server].standing) && !model.accused.contains(&server) {
-            model.accused.push(server);
+        self.accuse(id, server);
+    }
+
+    fn accuse(&mut self, id: ModelId, server: ServerId) {
+        let is_open_case = |lane: &Lane| lane.standing.is_doubted() && !lane.standing.is_ejected();
+        if self.lane(id, server).is_some_and(is_open_case)
+            && !self.models[id].accused.contains(&server)
+        {
+            self.models[id].accused.push(server);
         }
     }
 
@@ -114,8 +118,4 @@ impl Fleet {
         }
         self.refresh_room(server);
     }
-}
-
-fn is_accused(standing: &Standing) -> bool {
-    standing.is_shunned() && !standing.is_ejected()
 }

@@ -17,7 +17,7 @@ pub struct Model {
     pub ranked: Vec<Ranked>,
     /// Some lanes that need a request to show how they are doing.
     pub unproven: Vec<ServerId>,
-    /// Lanes that keep failing requests which nobody retries, until a peer shows whose fault that is.
+    /// Lanes that are doubted, until a peer shows whose fault that is.
     pub accused: Vec<ServerId>,
     /// Where it has lanes, and their different batch limits in order.
     pub pools: Pools,

@@ -31,6 +31,9 @@ pub struct Streak {
     pub kind: Failure,
     /// Whose request failed last.
     pub tenant: TenantId,
+    /// Requests of that tenant that peers must serve before it is sent here again. Otherwise a
+    /// client's own run of bad requests would all land here, and look like a fault.
+    pub controls: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,13 +60,18 @@ impl Standing {
         self.is_ejected() || self.is_doubted() && self.streak.is_some_and(|it| it.count >= STRIKES)
     }
 
+    pub fn awaits_control(&self, tenant: TenantId) -> bool {
+        !self.is_ejected() && self.streak.is_some_and(|it| it.controls > 0 && it.tenant == tenant)
+    }
+
     /// A probation may hang or fail, so its request should be able to afford another try. Where no
-    /// such request comes, any will do in the end.
+    /// such request comes, any will do, and the sooner the fresher the failures are.
     pub fn is_due_for_probation(&self, now: Time, can_afford_it: bool) -> bool {
         let overdue = now.since(self.probation_at);
+        let failed_for = self.streak.map_or(f64::MAX, |it| self.probation_at.since(it.since));
         match (self.is_ejected(), can_afford_it) {
             (true, true) => overdue >= 0.0,
-            (true, false) => overdue >= RISKY_PROBATION_AFTER,
+            (true, false) => overdue >= failed_for.min(RISKY_PROBATION_AFTER),
             (false, _) => can_afford_it || overdue >= 0.0,
         }
     }
@@ -84,11 +92,14 @@ impl Standing {
     }
 
     pub fn failed(&mut self, now: Time, sent: Time, kind: Failure, tenant: TenantId) {
-        let streak = self.streak.get_or_insert(Streak { since: now, count: 0, kind, tenant });
+        let streak =
+            self.streak.get_or_insert(Streak { since: now, count: 0, kind, tenant, controls: 0 });
         (streak.kind, streak.tenant) = (streak.kind.max(kind), tenant);
         if streak.count == 0 || sent >= self.failed_at {
             (streak.count, self.failed_at) = (streak.count.saturating_add(1), now);
         }
+        streak.controls =
+            if streak.kind > Failure::Retried { streak.count.min(STRIKES) } else { 0 };
         self.probation_at = self.probation_at.max(now.plus(EJECTION.0));
     }
 

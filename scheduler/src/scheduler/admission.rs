@@ -49,6 +49,12 @@ impl Scheduler {
         }
     }
 
+    /// A held job waits no longer, and its next start-up call is held anew.
+    pub fn withdraw_job(&mut self, id: JobId) {
+        self.release_job(id);
+        self.jobs.get_mut(id).into_iter().for_each(|job| job.has_knocked = false);
+    }
+
     pub(super) fn admit_jobs(&mut self, now: Time, id: TenantId) {
         let tenant = &mut self.tenants[id];
         while let Some(job) = tenant.door.admit(now, tenant.wait(now)) {

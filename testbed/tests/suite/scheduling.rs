@@ -341,7 +341,7 @@ fn a_few_fast_servers_among_many_slow_ones_leave_no_request_behind() {
 fn a_large_pool_at_light_load_finds_its_one_fast_server() {
     let speeds: Vec<f64> = (0..100).map(|index| if index == 57 { 20.0 } else { 1.0 }).collect();
     let clients = Clients::new(Poisson(200.0), 8..=8);
-    let outcome = run(&scenario(Model::batched(2.0, 2.0, 64), &speeds, clients, 20.0));
+    let outcome = run(&scenario(Model::batched(2.0, 2.0, 64), &speeds, clients, 10.0));
     // One request in 16 may sample the others.
-    assert_all("its share", vec![(String::new(), outcome.share(57, 15.0..20.0))], |it| it > 0.9);
+    assert_all("its share", vec![(String::new(), outcome.share(57, 5.0..10.0))], |it| it > 0.9);
 }

@@ -131,12 +131,11 @@ fn caps_hold_on_unequal_servers_and_fail_nothing() {
             assert_eq!(outcome.served(0.0..f64::MAX).count(), outcome.records.len());
             figures.push((
                 format!("{cap}, {rows} rows, {rival} rivals, {has_statistics}"),
-                // Reply times alone give a rougher measure.
-                (outcome.gpus(0, STEADY) / cap - 1.0) / if has_statistics { 0.05 } else { 0.1 },
+                outcome.gpus(0, STEADY) / cap - 1.0,
             ));
         }
     }
-    assert_all("error over its tolerance", figures, |ratio| ratio.abs() < 1.0);
+    assert_all("error", figures, |error| error.abs() < 0.05);
 }
 
 #[test]

@@ -20,7 +20,6 @@ use tidegate_scheduler::{
     Settings, Time, Verdict,
 };
 use tokio::{sync::Notify, time::Instant};
-use tokio_util::sync::CancellationToken;
 
 use crate::services::catalog::Holder;
 
@@ -37,8 +36,7 @@ struct State {
     scheduler: Scheduler,
     mailboxes: SecondaryMap<RequestId, (ModelId, Arc<Mailbox>)>,
     holders: SecondaryMap<ModelId, SecondaryMap<ServerId, Arc<Holder>>>,
-    /// Each is cancelled when its job is let in.
-    held_jobs: SecondaryMap<JobId, CancellationToken>,
+    held_jobs: SecondaryMap<JobId, job::Hold>,
     clock_wakes_at: Time,
 }
 
@@ -152,7 +150,7 @@ impl State {
                 (request, Some(Notice::Refuse(why, waited_for)))
             }
             Event::Admit(job) => {
-                return self.held_jobs.remove(job).iter().for_each(CancellationToken::cancel);
+                return self.held_jobs.remove(job).iter().for_each(|hold| hold.admitted.cancel());
             }
         };
         let delivered = self
