@@ -185,7 +185,7 @@ impl Placement<'_> {
                 let standings = [&lane.standing, &self.fleet.servers[server].standing];
                 let is_due =
                     standings.iter().all(|it| it.is_due_for_probation(self.now, can_afford_it));
-                let is_due = is_due && !lane.standing.awaits_control(request.tenant);
+                let is_due = is_due && !lane.standing.awaits_control(request);
                 return is_due.then_some(Choice::Send(server, Way::Probation));
             }
             let is_neglected = may_recheck && self.now.since(lane.used_at) > NEGLECT;
@@ -248,7 +248,7 @@ impl Placement<'_> {
         let (lane, server) = (&*self.model().lanes[id], &self.fleet.servers[id]);
         let is_retry = !self.tried.is_empty();
         let is_avoided = self.fleet.is_shunned(lane, id)
-            || lane.standing.awaits_control(self.request.tenant)
+            || lane.standing.awaits_control(self.request)
             || is_retry && (self.tried.contains(&id) || self.fleet.is_doubted(lane, id));
         if is_avoided && (among != Among::All || self.attempts.iter().any(|&(_, on)| on == id)) {
             return None;

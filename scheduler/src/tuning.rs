@@ -75,6 +75,8 @@ pub const STARVING_AFTER: f64 = 1.0;
 /// How long a server may stay with its model out of turn: so many batches, or so many times a
 /// batch's overhead. A change of model costs about two overheads, which this keeps near 3%.
 pub const RUN: (f64, f64) = (2.0, 30.0);
+/// The most that overhead can justify. Its estimate is rough on a shared GPU.
+pub const LONGEST_RUN: f64 = 0.1;
 /// But a run adds at most this share to the wait of the request whose turn it is.
 pub const RUN_DELAY: f64 = 0.5;
 /// The time for which caps and guarantees save up. Less would leave no room for one batch.

@@ -320,6 +320,10 @@ impl Outcome {
         matches!(self, Outcome::Invalid | Outcome::Full | Outcome::Declined | Outcome::Unreachable)
     }
 
+    pub(crate) fn has_failed(self) -> bool {
+        matches!(self, Outcome::Failed | Outcome::Fatal | Outcome::WorkerCrashed)
+    }
+
     /// The server ran the request, and said how that went.
     pub(crate) fn has_run(self) -> bool {
         matches!(self, Outcome::Served | Outcome::Failed | Outcome::Fatal | Outcome::Expired)

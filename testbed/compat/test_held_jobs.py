@@ -70,7 +70,7 @@ def test_start_up_calls_wait_for_room_and_health_checks_do_not(server, lab, keys
     by_http = [lab.background(fetch, address.http, verb, f"/v2/{x}") for x, verb in paths.items()]
     await_scan(admin, held_jobs=6, waiting_for="new_jobs")
     assert admin.metric("tidegate_tenant_held_jobs", tenant="scan") == 6
-    assert re.search(r"^scan .*new jobs wait for room .*6 held", admin.output("status"), re.M)
+    assert re.search(r"^scan .*6 new jobs wait for room", admin.output("status"), re.M)
 
     rpc = lab.rpc(address)
     assert rpc.call("ServerLive").reply.live

@@ -1,7 +1,7 @@
 //! What an attempt's outcome says about its lane and server, judged against their peers.
 
 use super::{Fleet, Lane, Standing, standing::Failure};
-use crate::{ModelId, Outcome, Request, ServerId, Time};
+use crate::{JobId, ModelId, Outcome, Request, ServerId, Time};
 
 impl Fleet {
     pub fn record(
@@ -14,9 +14,9 @@ impl Fleet {
     ) {
         // A sequence's later steps cannot choose their server, and may all fail for one reason.
         let is_evidence = !request.continues_sequence();
-        let (id, tenant) = (request.model, request.tenant);
+        let id = request.model;
         let Some(lane) = self.lane(id, server) else { return };
-        let (was_well, failed_at) = (lane.standing.streak.is_none(), lane.standing.failed_at);
+        let Standing { served_at, failed_at, .. } = lane.standing;
         let (requests, on_gpu) = (lane.requests, !lane.spec.on_cpu);
         let kind = match outcome {
             Outcome::WorkerCrashed => Failure::Grave,
@@ -31,12 +31,12 @@ impl Fleet {
                 }
             }
             Outcome::Failed | Outcome::Fatal | Outcome::WorkerCrashed => {
-                if is_evidence || kind == Failure::Grave {
-                    lane.failed(now, sent, kind, tenant);
+                if (is_evidence || kind == Failure::Grave) && !lane.awaits_control(request) {
+                    lane.failed(now, sent, kind, request);
                 }
                 // After one such error, the next may be in any words.
                 if outcome == Outcome::Fatal || host.is_doubted() {
-                    host.failed(now, sent, Failure::Grave, tenant);
+                    host.failed(now, sent, Failure::Grave, request);
                 }
             }
             Outcome::Full => lane.full(now, requests),
@@ -47,13 +47,17 @@ impl Fleet {
         // Where nothing is retried, the same tenant's other requests show whose fault it was.
         for accused in std::mem::take(&mut self.models[id].accused) {
             self.restand(now, id, accused, |lane, host| {
-                let is_control = accused != server && is_evidence && lane.awaits_control(tenant);
+                let is_control = accused != server && is_evidence && lane.awaits_control(request);
                 let Some(streak) = lane.streak.as_mut().filter(|_| is_control) else { return };
                 match outcome {
-                    Outcome::Served => streak.controls -= 1,
-                    Outcome::Failed | Outcome::Fatal if was_well => return lane.streak = None,
+                    Outcome::Served => streak.controls = streak.controls.saturating_sub(1),
+                    // A peer that works fails some of this tenant's requests too.
+                    _ if outcome.has_failed() && served_at > Some(streak.since) => {
+                        return lane.streak = None;
+                    }
                     _ => return,
                 }
+                streak.job = if streak.job == request.job { JobId::default() } else { streak.job };
                 let since = streak.since;
                 if failed_at < since && lane.is_shunned() {
                     [lane, host].into_iter().for_each(|it| it.blame(now, since));

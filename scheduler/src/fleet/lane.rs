@@ -5,8 +5,8 @@ use crate::{
     Execution, LaneSpec, LaneStatus, ModelId, Policy, Request, ServerId, Statistics, Time,
     estimate::{Budget, Calibration, Company, Curve, Gap, Mark, Observer, Served, Setting},
     tuning::{
-        HEADROOM, IDLE_DISCOUNT, LONGEST_ESTIMATE, MERGED_WEIGHT, MOST_OPEN_REQUESTS, PIPELINE,
-        RESERVE, RUN, SATURATED_AFTER,
+        HEADROOM, IDLE_DISCOUNT, LONGEST_ESTIMATE, LONGEST_RUN, MERGED_WEIGHT, MOST_OPEN_REQUESTS,
+        PIPELINE, RESERVE, RUN, SATURATED_AFTER,
     },
 };
 
@@ -208,8 +208,8 @@ impl Lane {
         if self.calibration.needs_solo(self.width) {
             return f64::from(self.width) * SATURATED_AFTER;
         }
-        f64::from(self.width)
-            * (RUN.0 * self.curve.seconds(self.budget.batch)).max(RUN.1 * self.curve.fixed)
+        let for_overhead = LONGEST_RUN.min(RUN.1 * self.curve.fixed);
+        f64::from(self.width) * for_overhead.max(RUN.0 * self.curve.seconds(self.budget.batch))
     }
 
     /// Rows that could still join the batch that waits in the server.

@@ -3,8 +3,10 @@
 //! A failure may be the request's own, and its text may be the client's. So failures only raise
 //! doubt, and it takes a peer that does better to eject.
 
+use slotmap::Key;
+
 use crate::{
-    TenantId, Time,
+    JobId, Request, TenantId, Time,
     tuning::{EJECTION, REPLIES_PER_PROBE, REST, RISKY_PROBATION_AFTER, STRIKES},
 };
 
@@ -23,7 +25,7 @@ pub struct Standing {
 }
 
 /// The failures since the last success.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Streak {
     pub since: Time,
     /// Requests that were out together count once.
@@ -34,11 +36,14 @@ pub struct Streak {
     /// Requests of that tenant that peers must serve before it is sent here again. Otherwise a
     /// client's own run of bad requests would all land here, and look like a fault.
     pub controls: u32,
+    /// One of them must be this job's, before that job is.
+    pub job: JobId,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Failure {
     /// Another server will show whose fault it was.
+    #[default]
     Retried,
     /// Its request is lost, so further ones are risked one at a time.
     Final,
@@ -60,8 +65,10 @@ impl Standing {
         self.is_ejected() || self.is_doubted() && self.streak.is_some_and(|it| it.count >= STRIKES)
     }
 
-    pub fn awaits_control(&self, tenant: TenantId) -> bool {
-        !self.is_ejected() && self.streak.is_some_and(|it| it.controls > 0 && it.tenant == tenant)
+    pub fn awaits_control(&self, request: &Request) -> bool {
+        let is_its_job = |it: Streak| it.job == request.job && !it.job.is_null();
+        let awaits = |it: Streak| it.controls > 0 && it.tenant == request.tenant || is_its_job(it);
+        self.is_doubted() && !self.is_ejected() && self.streak.is_some_and(awaits)
     }
 
     /// A probation may hang or fail, so its request should be able to afford another try. Where no
@@ -91,15 +98,14 @@ impl Standing {
         *self = Standing { served_at: Some(now), failed_at, room, ..Standing::default() };
     }
 
-    pub fn failed(&mut self, now: Time, sent: Time, kind: Failure, tenant: TenantId) {
-        let streak =
-            self.streak.get_or_insert(Streak { since: now, count: 0, kind, tenant, controls: 0 });
-        (streak.kind, streak.tenant) = (streak.kind.max(kind), tenant);
+    pub fn failed(&mut self, now: Time, sent: Time, kind: Failure, request: &Request) {
+        let streak = self.streak.get_or_insert(Streak { since: now, ..Streak::default() });
+        (streak.kind, streak.tenant, streak.job) =
+            (streak.kind.max(kind), request.tenant, request.job);
         if streak.count == 0 || sent >= self.failed_at {
             (streak.count, self.failed_at) = (streak.count.saturating_add(1), now);
         }
-        streak.controls =
-            if streak.kind > Failure::Retried { streak.count.min(STRIKES) } else { 0 };
+        streak.controls = streak.count.min(STRIKES);
         self.probation_at = self.probation_at.max(now.plus(EJECTION.0));
     }
 
@@ -140,13 +146,13 @@ mod tests {
 
     #[test]
     fn one_bad_batch_ejects_nothing_and_a_later_request_does() {
-        let mut standing = Standing::default();
+        let (mut standing, request) = (Standing::default(), Request::new(Default::default(), 1));
         for at in 10..20 {
-            standing.failed(Time(at), Time(0), Failure::Grave, TenantId::default());
+            standing.failed(Time(at), Time(0), Failure::Grave, &request);
             standing.blame(Time(at), Time(0));
         }
         assert!(standing.is_doubted() && !standing.is_shunned());
-        standing.failed(Time(31), Time(30), Failure::Grave, TenantId::default());
+        standing.failed(Time(31), Time(30), Failure::Grave, &request);
         assert!(!standing.is_ejected());
         standing.blame(Time(40), Time(30));
         assert!(standing.is_ejected());

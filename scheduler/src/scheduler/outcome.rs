@@ -111,7 +111,7 @@ impl Scheduler {
                 history.opinions += u32::from(outcome == Outcome::Failed && was_well);
                 history.crashes +=
                     u32::from(outcome == Outcome::Crashed && permit.way != Way::Trial);
-                if matches!(outcome, Outcome::Failed | Outcome::Fatal | Outcome::WorkerCrashed) {
+                if outcome.has_failed() {
                     history.failed_on.push((server, permit.load.mark.sent));
                 }
                 if matches!(outcome, Outcome::Crashed | Outcome::WorkerCrashed)

@@ -392,12 +392,28 @@ fn an_ejected_lane_comes_back_even_if_no_request_can_be_repeated() {
         rig.finish(dispatch, outcome);
         dispatch.server
     };
-    let ejected = send(&mut rig, Outcome::WorkerCrashed);
+    let ejected = rig.servers[0];
     rig.scheduler.fleet.blame_for_hang(rig.now, rig.model, ejected, rig.now);
     rig.wait(30.0);
     assert_ne!(send(&mut rig, Outcome::Served), ejected);
     rig.wait(40.0);
     assert_eq!(send(&mut rig, Outcome::Served), ejected);
+}
+
+#[test]
+fn two_servers_that_fail_everything_do_not_excuse_each_other() {
+    let mut rig = Rig::new(&[SERIAL; 3]);
+    let lost = (0..100).filter(|_| {
+        rig.submit(|request| request.repeatable = false);
+        let dispatch = rig.dispatched();
+        let fails = dispatch.server != rig.servers[2];
+        rig.wait(0.005);
+        rig.finish(dispatch, if fails { Outcome::Failed } else { Outcome::Served });
+        fails
+    });
+    assert!(lost.count() <= 6);
+    let ejected = rig.scheduler.lanes(rig.model).map(|lane| lane.ejected);
+    assert_eq!(ejected.collect::<Vec<_>>(), [true, true, false]);
 }
 
 #[test]
