@@ -21,6 +21,7 @@ pub struct Placement<'a> {
     pub rivalry: Rivalry,
     /// Its cap sets the tenant's pace, so what helps it is the least GPU time for each request.
     pub is_thrifty: bool,
+    pub may_decline: bool,
 }
 
 /// How its tenant stands to others that wait.
@@ -144,7 +145,10 @@ impl Placement<'_> {
             return if is_worth_it { send } else { Choice::Wait(Wait::Deadline, None) };
         }
         let better = offers.full.filter(|full| {
-            full.cost < open.cost && !self.is_thrifty && self.rivalry != Rivalry::Backlogged
+            full.cost < open.cost
+                && self.may_decline
+                && !self.is_thrifty
+                && self.rivalry != Rivalry::Backlogged
         });
         let has_nothing_to_lose = is_idle && self.queue.all.requests == 1 && better.is_none();
         if self.queue.class.tier != Tier::Opportunistic
@@ -199,39 +203,54 @@ impl Placement<'_> {
         let (model, mut offers) = (self.model(), Offers::default());
         // The policies that stand for other proxies must see all that those would.
         let most = if self.goes_by_time() { CANDIDATES } else { usize::MAX };
-        let (mut idle, mut busy, mut full) = (0, 0, 0);
-        let mut consider = |ranked: &Ranked, is_open: bool, seen: &mut usize| {
-            let Some((offer, has_place)) = self.offer(ranked, among) else { return };
-            *seen += usize::from(has_place || !is_open);
-            let best = if is_open && has_place { &mut offers.open } else { &mut offers.full };
-            if best.is_none_or(|best| offer.cost < best.cost) {
-                *best = Some(offer);
-            }
-        };
-        let mut full_rate = 0.0;
-        for ranked in model.ranked.iter().filter(|ranked| self.is_among(ranked, among)) {
-            let is_open = self.fleet.is_open(ranked);
-            let seen = match is_open {
-                true if self.fleet.room(ranked.server) == Room::IdleGpu => &mut idle,
-                true => &mut busy,
-                false => &mut full,
+        let (mut idle, mut busy, mut full) = (most, most, most);
+        // The ranking need not be searched for a kind of which there are only a few.
+        let kinds = [&mut busy, &mut idle].into_iter().zip(&self.fleet.with_room);
+        for (wanted, servers) in kinds.filter(|it| it.1.len() <= most && !model.has_unbudgeted) {
+            let lanes = servers.iter().filter_map(|&it| self.fleet.ranked(self.request.model, it));
+            lanes.filter(|it| it.admits).for_each(|it| _ = self.consider(it, among, &mut offers));
+            *wanted = 0;
+        }
+        let has_many_idle = idle > 0;
+        for ranked in &model.ranked {
+            let wanted = match self.fleet.room(ranked.server) {
+                room if !ranked.is_open_at(room) => &mut full,
+                Room::IdleGpu => &mut idle,
+                _ => &mut busy,
             };
-            full_rate += if is_open { 0.0 } else { ranked.rate };
-            if *seen < most {
-                consider(ranked, is_open, seen);
-            } else if idle >= most {
-                break;
+            if *wanted > 0 {
+                *wanted -= usize::from(self.consider(ranked, among, &mut offers));
+                if idle == 0 && (has_many_idle || busy == 0 && full == 0) {
+                    break;
+                }
             }
         }
         // Among many busy servers of one speed, the first few would get all the work.
         let count = model.ranked.len();
-        for step in (0..CANDIDATES).filter(|_| busy >= most) {
+        for step in
+            (0..CANDIDATES).filter(|_| !has_many_idle && self.fleet.with_room[0].len() > most)
+        {
             let ranked = &model.ranked[(model.dispatches + step * count / CANDIDATES) % count];
-            if self.is_among(ranked, among) && self.fleet.is_open(ranked) {
-                consider(ranked, true, &mut 0);
+            if self.fleet.is_open(ranked) {
+                self.consider(ranked, among, &mut offers);
             }
         }
-        Offers { full_rate: full_rate.into(), ..offers }
+        offers
+    }
+
+    /// Returns whether the lane counts as one of its kind.
+    fn consider(&self, ranked: &Ranked, among: Among, offers: &mut Offers) -> bool {
+        let offer = self.is_among(ranked, among).then(|| self.offer(ranked, among));
+        let (Some((offer, has_place)), is_open) = (offer.flatten(), self.fleet.is_open(ranked))
+        else {
+            return false;
+        };
+        offers.full_rate += if is_open { 0.0 } else { ranked.rate.into() };
+        let best = if is_open && has_place { &mut offers.open } else { &mut offers.full };
+        if best.is_none_or(|best| offer.cost < best.cost) {
+            *best = Some(offer);
+        }
+        has_place || !is_open
     }
 
     fn is_among(&self, lane: &Ranked, among: Among) -> bool {

@@ -93,6 +93,10 @@ pub const STEP_DEBT: f64 = 10.0;
 pub const CANDIDATES: usize = 6;
 /// Lanes are ranked anew this often, which is less than their speeds' memory.
 pub const REVIEW_EVERY: f64 = 0.25;
+/// A lane's first reply brings that forward, to this for each lane, so a start costs no more.
+pub const REVIEW_PER_LANE: f64 = 0.0002;
+/// Queues that may be waiting for a faster server at once. More would only be after the same one.
+pub const MOST_CHOOSY: usize = 3;
 /// Of the requests behind those that run, about half would be in a newcomer's batch and wait for it.
 pub const MERGED_WEIGHT: f64 = 0.5;
 /// An idle GPU's time is lost for good, so a request's own time counts for this much less there.

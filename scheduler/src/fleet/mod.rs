@@ -13,14 +13,14 @@ use std::collections::BTreeSet;
 
 pub use lane::{Lane, Load};
 pub use model::{Model, Ranked};
-pub use server::{Run, Server};
+pub use server::{Room, Run, Server};
 use slotmap::{SecondaryMap, SlotMap};
 pub use standing::Standing;
 
 use crate::{
-    LaneSpec, ModelId, Policy, Request, ServerId, Time,
+    Health, LaneSpec, ModelId, Policy, Request, ServerId, Time,
     estimate::Setting,
-    tuning::{SATURATED_AFTER, SHARED_FOR},
+    tuning::{REVIEW_PER_LANE, SATURATED_AFTER, SHARED_FOR},
 };
 
 #[derive(Debug, Default)]
@@ -30,21 +30,12 @@ pub struct Fleet {
     pub models: SlotMap<ModelId, Model>,
     /// Apart from the servers, so that a thousand of them are a short read.
     rooms: SecondaryMap<ServerId, Room>,
+    /// Those with `Room::Some`, and those with `Room::IdleGpu`.
+    pub with_room: [BTreeSet<ServerId>; 2],
     /// Lanes that only time keeps shut.
     pub openings: BTreeSet<(Time, ModelId, ServerId)>,
     /// By pool: until when a light tenant is expected back.
     shared_until: Vec<Time>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Room {
-    /// Set aside for a trial, or doubted and busy.
-    #[default]
-    Shut,
-    /// Only lanes outside the budget may send.
-    Full,
-    Some,
-    IdleGpu,
 }
 
 impl Fleet {
@@ -61,8 +52,7 @@ impl Fleet {
     }
 
     pub fn is_open(&self, lane: &Ranked) -> bool {
-        lane.admits
-            && self.room(lane.server) >= if lane.is_budgeted { Room::Some } else { Room::Full }
+        lane.is_open_at(self.room(lane.server))
     }
 
     /// `None` unless the lane takes work.
@@ -158,7 +148,8 @@ impl Fleet {
         let rest = if host.requests == 0 { 0.0 } else { others + lane.seconds_in_flight() };
         host.backlog.shrink_to(now, rest, gpus, lane.path);
         if served && !was_measured && !lane.is_streaming() {
-            model.review_at = now;
+            let soon = now.plus(REVIEW_PER_LANE * model.ranked.len() as f64);
+            model.review_at = model.review_at.min(soon);
         }
         executed
     }
@@ -210,15 +201,18 @@ impl Fleet {
     pub fn refresh_room(&mut self, id: ServerId) {
         let Some(server) = self.servers.get(id) else { return };
         let room = match server {
-            _ if server.hosts_trial || server.requests >= server.standing.most_requests() => {
-                Room::Shut
-            }
+            _ if server.hosts_trial || server.health != Health::Up => Room::Shut,
+            _ if server.requests >= server.standing.most_requests() => Room::Shut,
             // Sums of fractions fall just short.
             _ if server.taken >= 1.0 - 1e-9 => Room::Full,
             _ if server.busy_instances >= server.gpus() => Room::Some,
             _ => Room::IdleGpu,
         };
-        self.rooms.insert(id, room);
+        if self.rooms.insert(id, room) != Some(room) {
+            for (servers, kind) in self.with_room.iter_mut().zip([Room::Some, Room::IdleGpu]) {
+                _ = if kind == room { servers.insert(id) } else { servers.remove(&id) };
+            }
+        }
     }
 
     /// After a change of the server's settings, health or standing.

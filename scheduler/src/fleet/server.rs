@@ -28,6 +28,17 @@ pub struct Server {
     pub retired: bool,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Room {
+    /// Not up, set aside for a trial, or doubted and busy.
+    #[default]
+    Shut,
+    /// Only lanes outside the budget may send.
+    Full,
+    Some,
+    IdleGpu,
+}
+
 /// What a server was last sent.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Run {

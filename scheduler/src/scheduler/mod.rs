@@ -54,8 +54,9 @@ pub struct Scheduler {
     jobs: SlotMap<JobId, Job>,
     queues: SlotMap<QueueId, Queue>,
     queue_ids: HashMap<Class, QueueId>,
-    /// The queues that are not empty.
+    /// The queues that are not empty, and those of them that wait for a faster server.
     backlog: Vec<QueueId>,
+    choosy: SmallVec<[QueueId; 4]>,
     requests: SlotMap<RequestId, Tracked>,
     permits: SlotMap<PermitId, Permit>,
     sequences: sequence::Sequences,

@@ -11,7 +11,7 @@ use crate::{
     fleet::{Room, Run},
     placement::{Choice, Placement, Rivalry},
     queue::Tier,
-    tuning::{CANDIDATES, RUN_DELAY},
+    tuning::{CANDIDATES, MOST_CHOOSY, RUN_DELAY},
 };
 
 type Hopes = SmallVec<[Hope; 8]>;
@@ -101,6 +101,7 @@ impl Scheduler {
 
     /// Returns whether a request has left its queue. If not, the queue has lost hope.
     fn offer(&mut self, now: Time, turn: Turn, hopes: &mut Hopes, freed: Option<ServerId>) -> bool {
+        self.choosy.retain(|&mut queue| queue != turn.queue);
         match self.placement(now, turn).choose() {
             Choice::Send(server, way) => {
                 self.queues[turn.queue].is_asleep &= freed == Some(server);
@@ -123,6 +124,7 @@ impl Scheduler {
                 }
                 hopes.retain(|hope| hope.queue != turn.queue);
                 self.queues[turn.queue].is_asleep = true;
+                self.choosy.extend((why == Wait::FasterServer).then_some(turn.queue));
                 if why != Wait::FullWindows {
                     self.requests[turn.request].waited_for = Some(why);
                 }
@@ -151,6 +153,7 @@ impl Scheduler {
                 1 => Rivalry::Light,
                 _ => Rivalry::Backlogged,
             },
+            may_decline: self.choosy.len() < MOST_CHOOSY,
             is_thrifty: limits.any(|limits| limits.is_bound_by_cap(now)),
         }
     }

@@ -41,6 +41,7 @@ impl Scheduler {
         for model in server.models.clone() {
             self.fleet.retire_lane(now, model, id, false);
         }
+        self.fleet.refresh_room(id);
         self.lose_sequences(now, |_, server| server == id);
         self.follow_lanes(now);
         self.fleet.forget_retired();

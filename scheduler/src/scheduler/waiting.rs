@@ -66,6 +66,7 @@ impl Scheduler {
             self.queues[queue].is_asleep &= next == State::Running;
             if self.queues[queue].all.requests == 0 {
                 self.backlog.retain(|&other| other != queue);
+                self.choosy.retain(|&mut other| other != queue);
             }
         }
         if let Some(seniority) = tracked.urgent_as.take() {
