@@ -46,9 +46,6 @@ impl Rate {
     }
 
     pub fn at(&self, now: Time) -> f64 {
-        match self.updated == now {
-            true => self.value,
-            false => self.value * self.updated.since(now).exp(),
-        }
+        self.value * self.updated.since(now).exp()
     }
 }

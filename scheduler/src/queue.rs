@@ -5,7 +5,7 @@ use foldhash::HashMap;
 
 use crate::{Affinity, ModelId, TenantId, Time, fleet::Ranked};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Class {
     pub model: ModelId,
     pub tier: Tier,
@@ -16,17 +16,18 @@ pub struct Class {
 }
 
 /// Each gets only the room that those before it cannot use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Tier {
     /// Back from a server. They have had their turn.
     Retry,
+    #[default]
     Regular,
     /// Predicted to miss their deadlines. In line, they would make those behind them late too.
     Late,
     Opportunistic,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Queue {
     pub class: Class,
     pub all: Amount,
@@ -50,11 +51,6 @@ impl Class {
 }
 
 impl Queue {
-    pub fn new(class: Class) -> Queue {
-        let (all, by_tenant, is_asleep, moved_at) = Default::default();
-        Queue { class, all, by_tenant, is_asleep, moved_at }
-    }
-
     pub fn add(&mut self, tenant: TenantId, size: f64) {
         for amount in [&mut self.all, self.by_tenant.entry(tenant).or_default()] {
             *amount = Amount { requests: amount.requests + 1, size: amount.size + size };

@@ -154,7 +154,7 @@ pub struct TenantStatus {
     pub waiting_for: Option<Wait>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Affinity {
     pub allowed: Pools,
     pub preferred: Pools,
@@ -230,7 +230,7 @@ pub struct SequenceSpec {
     pub idle_limit: Duration,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Request {
     pub model: ModelId,
     /// The batch dimension, or 1 without one.
@@ -255,20 +255,8 @@ pub struct Request {
 
 impl Request {
     pub fn new(model: ModelId, rows: u32) -> Request {
-        Request {
-            model,
-            rows,
-            size: rows.into(),
-            tenant: TenantId::default(),
-            caller: 0,
-            job: JobId::default(),
-            priority: u64::MAX,
-            start_by: None,
-            finish_by: None,
-            affinity: Affinity::ANY,
-            repeatable: true,
-            step: None,
-        }
+        let (size, priority, affinity) = (rows.into(), u64::MAX, Affinity::ANY);
+        Request { model, rows, size, priority, affinity, repeatable: true, ..Request::default() }
     }
 
     pub(crate) fn continues_sequence(&self) -> bool {

@@ -108,21 +108,14 @@ fn worthwhile(curve: Curve, limit: f64, seen: &Evidence, setting: Setting) -> f6
 mod tests {
     use std::time::Duration;
 
-    use super::*;
+    use super::{super::Observer, *};
 
     const BATCHED: Execution = Execution::Batched { rows: 1000, delay: Duration::ZERO };
 
     fn budget(execution: Execution, curve: Curve, path: f64, merges_up_to: f64) -> Budget {
-        let seen = Evidence {
-            curve: Some(curve),
-            shape_known: true,
-            inferred: false,
-            request_size: 1.0,
-            row_size: 1.0,
-            largest_tried: 1000.0,
-            merges_up_to,
-            path,
-        };
+        let new = Observer::default().evidence();
+        let known = Evidence { curve: Some(curve), shape_known: true, inferred: false, ..new };
+        let seen = Evidence { largest_tried: 1000.0, merges_up_to, path, ..known };
         let setting = Setting { gpus: 1, is_saturated: true, is_shared: false };
         Budget::new(&LaneSpec::new(1000, execution), &seen, setting, 1.0)
     }

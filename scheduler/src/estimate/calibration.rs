@@ -7,7 +7,7 @@ use super::{
     meter::{Company, Gap, Meter},
 };
 use crate::{
-    ModelId, Statistics, Time,
+    Statistics, Time,
     average::Average,
     tuning::{HEADROOM, JITTER, MOST_CORRECTION, OFF_GPU, SOLO_BATCHES, SOLO_LASTS},
 };
@@ -68,14 +68,7 @@ impl Calibration {
     }
 
     /// Returns its GPU-seconds.
-    pub fn add(
-        &mut self,
-        now: Time,
-        request: &Served,
-        gap: Gap,
-        meter: &mut Meter,
-        model: ModelId,
-    ) -> f64 {
+    pub fn add(&mut self, now: Time, request: &Served, gap: Gap, meter: &mut Meter) -> f64 {
         let units = self.units(request.size, request.batch);
         // A batch's first reply gets its whole gap, and the others follow at once.
         let least = self.per_unit().unwrap_or(request.per_unit) * units / 4.0;
@@ -106,7 +99,7 @@ impl Calibration {
                 let alone = self.alone.since(now.plus(-SOLO_LASTS));
                 if let Some(seconds) = alone.filter(|&seconds| seconds < self.beside.or(0.0)) {
                     metered = seconds * units;
-                    meter.pass_on(model, gap.seconds - metered);
+                    meter.pass_on(gap.seconds - metered);
                 }
             }
         }
@@ -122,14 +115,8 @@ impl Calibration {
 
     /// Compares by the row, so that other clients' traffic is not charged to ours. Returns whether
     /// the reported batches have waited for a GPU.
-    pub fn compare(
-        &mut self,
-        now: Time,
-        statistics: &Statistics,
-        meter: &mut Meter,
-        gpus: u32,
-    ) -> bool {
-        let batches = statistics.batches.iter();
+    pub fn compare(&mut self, now: Time, read: &Statistics, meter: &mut Meter, gpus: u32) -> bool {
+        let batches = read.batches.iter();
         let seconds: f64 = batches.clone().map(|batches| batches.seconds).sum();
         let rows: f64 = batches.map(|batches| batches.rows as f64 * batches.count as f64).sum();
         let is_usable = seconds > 0.0 && rows > 0.0 && self.rows > 0.0;

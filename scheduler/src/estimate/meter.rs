@@ -120,8 +120,9 @@ impl Meter {
         gap
     }
 
-    /// Gives the other models time that `model` was given in error.
-    pub fn pass_on(&mut self, model: ModelId, seconds: f64) {
+    /// Gives the other models time that the last reply was given in error.
+    pub fn pass_on(&mut self, seconds: f64) {
+        let model = self.last_reply.1;
         let all: f64 =
             self.models.iter().filter(|other| other.model != model).map(Presence::busy).sum();
         for other in self.models.iter_mut().filter(|other| other.model != model && all > 0.0) {

@@ -132,15 +132,14 @@ impl Observer {
         (latency - self.path()).max(JITTER * latency)
     }
 
+    pub fn judge_forecast(&mut self, now: Time, mark: &Mark, forecast: f64, hindsight: f64) {
+        let latency = now.since(mark.sent);
+        self.error.add(now, latency - forecast.max(hindsight), 1.0);
+        self.spread.add(now, (latency - forecast - self.bias()).max(0.0), 1.0);
+    }
+
     /// Records a reply whose request stayed in the server for `rounds` batches of about `batch`.
-    pub fn served(
-        &mut self,
-        now: Time,
-        mark: &Mark,
-        forecasts: Option<(f64, f64)>,
-        batch: f64,
-        rounds: f64,
-    ) {
+    pub fn served(&mut self, now: Time, mark: &Mark, batch: f64, rounds: f64) {
         let latency = now.since(mark.sent);
         self.since_reading = (self.since_reading.0 + 1.0, self.since_reading.1 + latency);
         let has_statistics = is_recent(self.statistics_at, now, mark);
@@ -158,13 +157,7 @@ impl Observer {
                     self.speed.restart();
                 }
             }
-            Warmth::Since(_) => {}
-            Warmth::Warm => {
-                if let Some((forecast, hindsight)) = forecasts {
-                    self.error.add(now, latency - forecast.max(hindsight), 1.0);
-                    self.spread.add(now, (latency - forecast - self.bias()).max(0.0), 1.0);
-                }
-            }
+            Warmth::Since(_) | Warmth::Warm => {}
         }
         let seconds = self.seconds_inside(latency) / rounds;
         if !has_statistics && !is_settled {
@@ -183,21 +176,15 @@ impl Observer {
         is_recent(self.reported_at, now, mark)
     }
 
-    /// Batches that `have_waited` for a GPU would distort the shape of the curve.
-    pub fn handle_statistics(
-        &mut self,
-        now: Time,
-        statistics: &Statistics,
-        execution: Execution,
-        have_waited: bool,
-    ) {
+    /// Batches that have `waited` for a GPU would distort the shape of the curve.
+    pub fn report(&mut self, now: Time, statistics: &Statistics, of: Execution, waited: bool) {
         let (count, latency) = std::mem::take(&mut self.since_reading);
         // Other clients' requests say nothing about the size of our rows, or about our path.
         let Some(row_size) = self.row_size().filter(|_| !statistics.batches.is_empty()) else {
             return;
         };
         self.reported_at = Some(now);
-        match execution {
+        match of {
             Execution::Batched { delay, .. } => {
                 self.learn_merging(statistics, row_size, delay.as_secs_f64())
             }
@@ -210,7 +197,7 @@ impl Observer {
         }
         for batches in &statistics.batches {
             let (count, size) = (batches.count as f64, batches.rows as f64 * row_size);
-            match have_waited {
+            match waited {
                 true => _ = self.speed.observe_level(now, size, batches.seconds / count, count),
                 false => self.speed.observe(now, size, batches.seconds / count, count),
             }

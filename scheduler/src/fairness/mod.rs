@@ -11,6 +11,7 @@ mod turns;
 use std::{
     cell::Cell,
     collections::{BTreeMap, BTreeSet},
+    iter::successors,
 };
 
 use foldhash::HashMap;
@@ -107,8 +108,7 @@ impl Tree {
 
     /// The node and those above it, without the root.
     pub fn path(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
-        std::iter::successors(Some(id), |&id| Some(self.nodes[id].parent))
-            .take_while(|&id| id != self.root)
+        successors(Some(id), |&id| Some(self.nodes[id].parent)).take_while(|&id| id != self.root)
     }
 
     pub fn limits_above(&self, id: NodeId) -> impl Iterator<Item = &Limits> {

@@ -4,26 +4,19 @@ use super::{Fleet, Lane, Standing, standing::Failure};
 use crate::{JobId, ModelId, Outcome, Request, ServerId, Time};
 
 impl Fleet {
-    pub fn record(
-        &mut self,
-        now: Time,
-        request: &Request,
-        server: ServerId,
-        sent: Time,
-        outcome: Outcome,
-    ) {
+    pub fn record(&mut self, now: Time, request: &Request, on: ServerId, sent: Time, how: Outcome) {
         // A sequence's later steps cannot choose their server, and may all fail for one reason.
         let is_evidence = !request.continues_sequence();
         let id = request.model;
-        let Some(lane) = self.lane(id, server) else { return };
+        let Some(lane) = self.lane(id, on) else { return };
         let Standing { served_at, failed_at, .. } = lane.standing;
         let (requests, on_gpu) = (lane.requests, !lane.spec.on_cpu);
-        let kind = match outcome {
+        let kind = match how {
             Outcome::WorkerCrashed => Failure::Grave,
             _ if request.repeatable => Failure::Retried,
             _ => Failure::Final,
         };
-        self.restand(now, id, server, |lane, host| match outcome {
+        self.restand(now, id, on, |lane, host| match how {
             Outcome::Served => {
                 lane.served(now);
                 if on_gpu {
@@ -35,7 +28,7 @@ impl Fleet {
                     lane.failed(now, sent, kind, request);
                 }
                 // After one such error, the next may be in any words.
-                if outcome == Outcome::Fatal || host.is_doubted() {
+                if how == Outcome::Fatal || host.is_doubted() {
                     host.failed(now, sent, Failure::Grave, request);
                 }
             }
@@ -47,12 +40,12 @@ impl Fleet {
         // Where nothing is retried, the same tenant's other requests show whose fault it was.
         for accused in std::mem::take(&mut self.models[id].accused) {
             self.restand(now, id, accused, |lane, host| {
-                let is_control = accused != server && is_evidence && lane.awaits_control(request);
+                let is_control = accused != on && is_evidence && lane.awaits_control(request);
                 let Some(streak) = lane.streak.as_mut().filter(|_| is_control) else { return };
-                match outcome {
+                match how {
                     Outcome::Served => streak.controls = streak.controls.saturating_sub(1),
                     // A peer that works fails some of this tenant's requests too.
-                    _ if outcome.has_failed() && served_at > Some(streak.since) => {
+                    _ if how.has_failed() && served_at > Some(streak.since) => {
                         return lane.streak = None;
                     }
                     _ => return,
@@ -65,7 +58,7 @@ impl Fleet {
             });
             self.accuse(id, accused);
         }
-        self.accuse(id, server);
+        self.accuse(id, on);
     }
 
     fn accuse(&mut self, id: ModelId, server: ServerId) {
@@ -101,13 +94,10 @@ impl Fleet {
     }
 
     /// Changes the standings of a lane and its server, and what follows from them.
-    fn restand(
-        &mut self,
-        now: Time,
-        id: ModelId,
-        server: ServerId,
-        change: impl FnOnce(&mut Standing, &mut Standing),
-    ) {
+    fn restand<F>(&mut self, now: Time, id: ModelId, server: ServerId, change: F)
+    where
+        F: FnOnce(&mut Standing, &mut Standing),
+    {
         let model = &mut self.models[id];
         let Some(lane) = model.lanes.get_mut(server) else { return };
         let host = &mut self.servers[server].standing;

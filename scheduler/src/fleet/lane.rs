@@ -306,7 +306,7 @@ impl Lane {
             let request = self.learn(now, load);
             // A first execution says nothing about the next.
             let seconds = match self.observer.is_warm() {
-                true => self.calibration.add(now, &request, gap, meter, model),
+                true => self.calibration.add(now, &request, gap, meter),
                 false => gap.seconds.max(0.0),
             };
             executed = seconds.min(now.since(load.mark.sent));
@@ -332,8 +332,10 @@ impl Lane {
         let batch = self.batch_of(load.size, requests, size);
         // Requests that joined its batch later explain some lateness, which is no fault of the server.
         let hindsight = self.path + rounds * self.curve.seconds(batch);
-        let forecast = self.measured.then_some((load.forecast, hindsight));
-        self.observer.served(now, &load.mark, forecast, batch, rounds);
+        if self.observer.is_warm() {
+            self.observer.judge_forecast(now, &load.mark, load.forecast, hindsight);
+        }
+        self.observer.served(now, &load.mark, batch, rounds);
         let (per_unit, is_reported) =
             (self.curve.per_unit, self.observer.is_reported(now, &load.mark));
         Served { rows: load.rows, size: load.size, batch, per_unit, is_reported }
@@ -342,7 +344,7 @@ impl Lane {
     pub fn handle_statistics(&mut self, now: Time, statistics: &Statistics, server: &mut Server) {
         let gpus = if self.spec.on_cpu { u32::MAX } else { server.gpus() };
         let have_waited = self.calibration.compare(now, statistics, &mut server.meter, gpus);
-        self.observer.handle_statistics(now, statistics, self.spec.execution, have_waited);
+        self.observer.report(now, statistics, self.spec.execution, have_waited);
     }
 
     pub fn status(&self, id: ServerId, server: &Server) -> LaneStatus {

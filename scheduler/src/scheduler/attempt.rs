@@ -75,16 +75,8 @@ impl Scheduler {
         }
 
         let (request, progress) = (id, Progress::default());
-        let permit = self.permits.insert(Permit {
-            request,
-            server,
-            node,
-            load,
-            charge,
-            way,
-            tier,
-            progress,
-        });
+        let permit = Permit { request, server, node, load, charge, way, tier, progress };
+        let permit = self.permits.insert(permit);
         let rescue = !self.requests[id].attempts.is_empty();
         self.requests[id].attempts.push((permit, server));
         let dispatch = Dispatch { request, permit, server, waited_for, way, rescue };

@@ -74,7 +74,7 @@ pub struct Scheduler {
 }
 
 /// A request, from its arrival until it has ended and its last attempt is finished.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Tracked {
     request: Request,
     arrived: Time,
@@ -90,7 +90,7 @@ struct Tracked {
     urgent_as: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {
     /// Perhaps beside an attempt that seems stuck.
     Queued {
@@ -99,6 +99,7 @@ enum State {
         rank: Rank,
     },
     /// Behind an earlier step of its sequence, or in quarantine.
+    #[default]
     Held,
     Running,
     Ended,
@@ -165,18 +166,9 @@ impl Scheduler {
         self.note_job_request(now, request.job, request.tenant);
         self.arrivals += 1;
         let (model, is_step) = (request.model, request.step.is_some());
-        let id = self.requests.insert(Tracked {
-            request,
-            arrived: now,
-            number: self.arrivals,
-            state: State::Held,
-            attempts: SmallVec::new(),
-            tried: Vec::new(),
-            history: outcome::History::default(),
-            waited_for: None,
-            timer: None,
-            urgent_as: None,
-        });
+        let tracked =
+            Tracked { request, arrived: now, number: self.arrivals, ..Tracked::default() };
+        let id = self.requests.insert(tracked);
         match (has_left, is_step) {
             (true, _) => self.refuse(now, id, Refusal::NoTenant),
             (_, true) => self.join_sequence(now, id),

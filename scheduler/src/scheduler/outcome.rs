@@ -53,8 +53,8 @@ impl Scheduler {
             }
             // It came alone, so it is at fault.
             _ if is_grave && was_well && permit.way == Way::Trial => Verdict::Deliver,
-            _ if tracked.request.step.is_some() => self.judge_step(now, &permit, outcome),
-            _ => self.judge(now, &permit, outcome, was_well),
+            _ => (self.judge_step(now, request, outcome))
+                .unwrap_or_else(|| self.judge(now, &permit, outcome, was_well)),
         };
         if verdict == Verdict::Deliver {
             if outcome == Outcome::Served {
@@ -85,17 +85,10 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn judge(
-        &mut self,
-        now: Time,
-        permit: &Permit,
-        outcome: Outcome,
-        was_well: bool,
-    ) -> Verdict {
+    fn judge(&mut self, now: Time, permit: &Permit, outcome: Outcome, was_well: bool) -> Verdict {
         let (id, server, tries) = (permit.request, permit.server, self.settings.tries);
-        if permit.progress.answering
-            || matches!(outcome, Outcome::Served | Outcome::Invalid | Outcome::Expired)
-        {
+        let is_answer = matches!(outcome, Outcome::Served | Outcome::Invalid | Outcome::Expired);
+        if is_answer || permit.progress.answering {
             return Verdict::Deliver;
         }
         let tracked = &mut self.requests[id];

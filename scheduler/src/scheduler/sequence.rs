@@ -93,20 +93,14 @@ impl Scheduler {
     }
 
     /// Takes another scheduler's word for where a sequence lives, or that it has ended.
-    pub fn adopt_sequence(
-        &mut self,
-        now: Time,
-        model: ModelId,
-        key: &[u8],
-        server: Option<ServerId>,
-    ) {
+    pub fn adopt_sequence(&mut self, now: Time, model: ModelId, key: &[u8], on: Option<ServerId>) {
         let (key, all): (Key, _) = ((model, key.into()), &mut self.sequences.all);
-        let is_unwanted = server.is_none() || all.len() >= MOST_SEQUENCES;
+        let is_unwanted = on.is_none() || all.len() >= MOST_SEQUENCES;
         if all.get(&key).map_or(is_unwanted, |known| !known.current.is_empty()) {
             return;
         }
         all.entry(key.clone()).or_default().idle_since = now;
-        let home = match server {
+        let home = match on {
             Some(server) if self.fleet.lane(model, server).is_some() => {
                 Home::On { server, started: true }
             }
@@ -256,14 +250,14 @@ impl Scheduler {
         self.set_home(&key, home);
     }
 
-    pub(super) fn judge_step(&mut self, now: Time, permit: &Permit, outcome: Outcome) -> Verdict {
-        let id = permit.request;
-        self.follow_step(id, outcome);
-        let Some((key, _)) = self.key_of(id) else { return Verdict::Deliver };
-        let Some(sequence) = self.sequences.all.get_mut(&key) else { return Verdict::Deliver };
-        match sequence.home {
+    /// `None` if the request has no state on any server, so that the usual rule holds.
+    pub(super) fn judge_step(&mut self, now: Time, id: RequestId, how: Outcome) -> Option<Verdict> {
+        self.follow_step(id, how);
+        let (key, _) = self.key_of(id)?;
+        let sequence = self.sequences.all.get_mut(&key)?;
+        Some(match sequence.home {
             // It goes again once its start has found a home, and this time waits for the reply.
-            _ if outcome.has_not_run() && sequence.premature.contains(&id) => {
+            _ if how.has_not_run() && sequence.premature.contains(&id) => {
                 let number = self.requests[id].number;
                 self.sequences.leave(now, key.clone(), id);
                 let later = &mut self.sequences.all.entry(key).or_default().later;
@@ -274,15 +268,14 @@ impl Scheduler {
                 self.note_waiting(id, Wait::PreviousStep);
                 Verdict::Retry
             }
-            _ if outcome.has_run() || outcome == Outcome::Invalid => Verdict::Deliver,
+            _ if how.has_run() || how == Outcome::Invalid => Verdict::Deliver,
             Home::Lost => {
                 self.refuse(now, id, Refusal::SequenceLost);
                 Verdict::Discard
             }
-            // No state exists, so another server will do if nothing ran.
-            Home::None => self.judge(now, permit, outcome, false),
+            Home::None => return None,
             _ => Verdict::Deliver,
-        }
+        })
     }
 
     pub(super) fn lose_sequences(&mut self, now: Time, lost: impl Fn(ModelId, ServerId) -> bool) {

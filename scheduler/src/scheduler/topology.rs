@@ -84,18 +84,11 @@ impl Scheduler {
         }
     }
 
-    pub fn handle_statistics(
-        &mut self,
-        now: Time,
-        server: ServerId,
-        model: ModelId,
-        statistics: &Statistics,
-    ) {
-        if let Some(lane) = self.fleet.models.get_mut(model).and_then(|it| it.lanes.get_mut(server))
-        {
-            lane.handle_statistics(now, statistics, &mut self.fleet.servers[server]);
-            self.fleet.relearn(now, model, server);
-            self.settle(now, Some(server));
+    pub fn handle_statistics(&mut self, now: Time, on: ServerId, id: ModelId, read: &Statistics) {
+        if let Some(lane) = self.fleet.models.get_mut(id).and_then(|it| it.lanes.get_mut(on)) {
+            lane.handle_statistics(now, read, &mut self.fleet.servers[on]);
+            self.fleet.relearn(now, id, on);
+            self.settle(now, Some(on));
         }
     }
 
@@ -138,9 +131,8 @@ impl Scheduler {
         for (id, model) in &mut self.fleet.models {
             for (server, lane) in &mut model.lanes {
                 let part = part(id, lane.pool);
-                changed.extend(
-                    (std::mem::replace(&mut lane.part, part) != part).then_some((id, server)),
-                );
+                let before = std::mem::replace(&mut lane.part, part);
+                changed.extend((before != part).then_some((id, server)));
             }
         }
         changed.into_iter().for_each(|(model, server)| self.fleet.relearn(now, model, server));

@@ -29,8 +29,8 @@ impl Scheduler {
             batch_limit: model.limit_for(request.rows, allowed),
             starts_sequence: request.step.as_ref().is_some_and(|step| step.start),
         };
-        let queue =
-            *self.queue_ids.entry(class).or_insert_with(|| self.queues.insert(Queue::new(class)));
+        let new = || self.queues.insert(Queue { class, ..Queue::default() });
+        let queue = *self.queue_ids.entry(class).or_insert_with(new);
         if self.queues[queue].all.requests == 0 {
             self.backlog.push(queue);
         }
