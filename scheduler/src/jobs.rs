@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     JobId, Time,
-    tuning::{FIRST_JOBS, SIBLINGS, START_PATIENCE},
+    tuning::{FIRST_JOBS, FOLLOWS, SIBLINGS, START_PATIENCE},
 };
 
 #[derive(Debug, Default)]
@@ -15,8 +15,8 @@ pub struct Door {
     /// Seconds. `None` holds nobody.
     pub bound: Option<f64>,
     held: BTreeSet<Ticket>,
-    /// Let in, and not answered yet: since when, and whose.
-    starting: BTreeMap<JobId, (Time, u64)>,
+    /// Let in and not answered yet, each since then, and whether its next connection may still come.
+    starting: BTreeMap<JobId, (Ticket, bool)>,
     /// How many more than at first may be starting.
     growth: f64,
     slowed_at: Time,
@@ -27,7 +27,7 @@ pub struct Door {
 /// A held job's place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket {
-    /// Otherwise a job of its caller is starting, which may need this connection too.
+    /// Otherwise it came just after its caller was let in, and may be that job's next connection.
     is_stranger: bool,
     since: Time,
     job: JobId,
@@ -44,7 +44,9 @@ impl Door {
     }
 
     pub fn knock(&mut self, now: Time, job: JobId, caller: u64) -> Ticket {
-        let is_stranger = self.starting.values().all(|&(_, other)| other != caller);
+        let mut own = self.starting.values_mut().filter(|it| it.1 && it.0.caller == caller);
+        let is_stranger =
+            own.find(|it| now.since(it.0.since) < FOLLOWS).map(|it| it.1 = false).is_none();
         let ticket = Ticket { is_stranger, since: now, job, caller };
         self.held.insert(ticket);
         ticket
@@ -56,15 +58,16 @@ impl Door {
     }
 
     pub fn note_request(&mut self, now: Time, job: JobId) {
-        if let Some(&(since, _)) = self.starting.get(&job) {
-            self.slowest_start = now.since(since).max(0.9 * self.slowest_start);
+        if let Some((ticket, may_go_on)) = self.starting.get_mut(&job) {
+            self.slowest_start = now.since(ticket.since).max(0.9 * self.slowest_start);
+            *may_go_on = false;
         }
     }
 
     /// The job has had its first answer, or has gone. `wait` is the tenant's.
     pub fn note_start(&mut self, job: JobId, wait: f64) {
         let is_short = self.bound.is_some_and(|bound| wait < bound / 2.0);
-        if self.starting.remove(&job).is_some() && is_short {
+        if self.starting.remove(&job).is_some_and(|it| it.0.is_stranger) && is_short {
             self.growth = (self.growth + 1.0).min(self.held.len() as f64);
         }
     }
@@ -72,7 +75,7 @@ impl Door {
     /// Stops counting jobs that send nothing, such as a tool that only looks.
     pub fn expire(&mut self, now: Time, wait: f64) {
         let patience = (START_PATIENCE * self.bound.unwrap_or(0.0)).max(2.0 * self.slowest_start);
-        let silent = self.starting.iter().filter(|(_, (since, _))| now.since(*since) >= patience);
+        let silent = self.starting.iter().filter(|(_, it)| now.since(it.0.since) >= patience);
         for job in silent.map(|(&job, _)| job).collect::<Vec<_>>() {
             self.note_start(job, wait);
         }
@@ -85,11 +88,13 @@ impl Door {
             if wait > bound && now.since(self.slowed_at) > bound {
                 (self.growth, self.slowed_at) = (self.growth / 2.0, now);
             }
-            let allowed = FIRST_JOBS * if first.is_stranger { 1.0 } else { SIBLINGS } + self.growth;
-            if wait > bound || self.starting.len() as f64 >= allowed {
+            let alike = self.starting.values().filter(|it| it.0.is_stranger == first.is_stranger);
+            let allowed =
+                (FIRST_JOBS + self.growth) * if first.is_stranger { 1.0 } else { SIBLINGS };
+            if wait > bound || alike.count() as f64 >= allowed {
                 return None;
             }
-            self.starting.insert(first.job, (now, first.caller));
+            self.starting.insert(first.job, (Ticket { since: now, ..first }, true));
         }
         self.held.pop_first().map(|ticket| ticket.job)
     }

@@ -81,6 +81,8 @@ pub const LONGEST_RUN: f64 = 0.1;
 pub const RUN_DELAY: f64 = 0.5;
 /// The time for which caps and guarantees save up. Less would leave no room for one batch.
 pub const SAVINGS: f64 = 0.25;
+/// A cap also saves while its work waits, for up to this long, or others' long batches would eat it.
+pub const LATE_SAVINGS: f64 = 1.0;
 /// A node at its cap goes on once it has saved for this long, so that its requests form batches.
 pub const BURST: f64 = 0.8 * SAVINGS;
 /// The time for which a cap can come to be owed by steps of sequences, which never wait for it.
@@ -122,7 +124,9 @@ pub const URGENT_SHARE: f64 = 0.25;
 /// New jobs that may be starting at once at first. It doubles with each round that goes well.
 pub const FIRST_JOBS: f64 = 2.0;
 /// A job's further connections may exceed that number by this factor, or it could never start.
-pub const SIBLINGS: f64 = 4.0;
+pub const SIBLINGS: f64 = 16.0;
+/// A job opens its next connection within this time of its last answer, also from afar.
+pub const FOLLOWS: f64 = 1.0;
 /// A job that sends nothing stops counting as starting after this many times `hold_jobs_above`.
 pub const START_PATIENCE: f64 = 4.0;
 /// The time in which autoscaling should clear what waits.

@@ -3,7 +3,7 @@
 use crate::{
     Slice, TenantSpec, Time,
     average::Rate,
-    tuning::{BURST, SAVINGS, STEP_DEBT},
+    tuning::{BURST, LATE_SAVINGS, SAVINGS, STEP_DEBT},
 };
 
 #[derive(Debug, Default)]
@@ -29,6 +29,8 @@ pub struct Charge {
     pub seconds: f64,
     /// The same on a server of average speed, for shares.
     pub work: f64,
+    /// Seconds that it waited, in which its node was not idle.
+    pub waited: f64,
     pub is_exempt: bool,
     /// It continues a sequence, so the cap had no say.
     pub is_step: bool,
@@ -42,12 +44,16 @@ struct Bucket {
     rate: f64,
     balance: f64,
     updated: Time,
+    /// Seconds of waiting that it saves up for besides.
+    backlog: f64,
 }
 
 impl Bucket {
     fn set_rate(&mut self, now: Time, rate: f64) {
-        self.balance =
-            (self.balance + self.rate * now.since(self.updated)).min(self.rate * SAVINGS);
+        let most = self
+            .balance
+            .clamp(self.rate * (SAVINGS + self.backlog), self.rate * (SAVINGS + LATE_SAVINGS));
+        self.balance = (self.balance + self.rate * now.since(self.updated)).min(most);
         (self.updated, self.rate) = (now, rate);
     }
 
@@ -129,6 +135,7 @@ impl Limits {
     /// `seconds` is negative for a refund.
     pub fn spend(&mut self, now: Time, charge: &Charge, seconds: f64) {
         if self.spec.cap.is_some() && !charge.is_exempt {
+            self.cap.backlog = charge.waited.min(LATE_SAVINGS);
             self.cap.spend(now, seconds, charge.is_step.then_some(STEP_DEBT));
             self.review_cap(now);
         }

@@ -89,7 +89,9 @@ impl Lane {
         seen.largest_tried /= self.part;
         let mut parallel = f64::from(instances);
         if let Some(lasts) = seen.curve {
-            self.calibration.reshape(lasts, self.observer.usual_batch());
+            // An ensemble's parts form the batches, so its own shape says nothing of their cost.
+            let fixed = if self.spec.most_rows.is_some() { 0.0 } else { lasts.fixed };
+            self.calibration.reshape(Curve { fixed, ..lasts }, self.observer.usual_batch());
             self.curve = self.calibration.on_gpu(lasts);
             parallel = parallel.max(f64::from(self.width) * lasts.per_unit / self.curve.per_unit);
         }

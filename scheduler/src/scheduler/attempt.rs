@@ -33,6 +33,7 @@ impl Scheduler {
         };
         let (estimate, pool) = (lane.estimate(request.size), lane.pool);
         let terms = Charge {
+            waited,
             is_exempt: self.settings.exempt.contains(pool),
             is_step: request.continues_sequence(),
             is_owed: self.tree.limits_above(tenant.node).any(|limits| limits.owed_from() <= now),

@@ -103,7 +103,7 @@ def play(run: Run, pool: Pool, name: str, subject: str, proxy: Proxy) -> None:
         useful = sum(fate.replies for fate in new if fate.finished)
         work = useful * statistics.mean(batch["seconds"] for batch in batches)
         values["stretch"] = values["seconds"] / work
-    causes = Counter(fate.failure.partition(":")[0] for fate in fates if fate.failure)
+    causes = dict(Counter(fate.failure.partition(":")[0] for fate in fates if fate.failure))
     run.record_values(name, subject, {"deaths": causes}, **values)
 
 

@@ -14,6 +14,8 @@ use super::{
 pub struct Caller {
     pub clients: usize,
     pub job: JobId,
+    /// Its place among its job's connections.
+    place: u32,
     sent: u32,
     answered: u32,
 }
@@ -30,9 +32,12 @@ impl Engine<'_> {
             let job = self
                 .scheduler
                 .open_job(group.tenant.map(|tenant| self.tenants[tenant]).unwrap_or_default());
-            self.callers.push(Caller { clients, job, sent: 0, answered: 0 });
+            let place = number % group.connections;
+            self.callers.push(Caller { clients, job, place, sent: 0, answered: 0 });
             let at = group.from + within * f64::from(number) / f64::from(count);
-            self.plan(at, Happening::Connect(self.callers.len() - 1));
+            if place == 0 {
+                self.plan(at, Happening::Connect(self.callers.len() - 1));
+            }
         }
     }
 
@@ -40,7 +45,16 @@ impl Engine<'_> {
         let Caller { clients, job, .. } = self.callers[index];
         match self.scheduler.hold_job(self.now, job, clients as u64) {
             true => drop(self.held.insert(job, index)),
-            false => self.send(index),
+            false => self.go_on(index),
+        }
+    }
+
+    /// A connection's start-up call has been answered.
+    pub fn go_on(&mut self, index: usize) {
+        let Caller { clients, place, .. } = self.callers[index];
+        match place + 1 < self.scenario.clients[clients].connections {
+            true => self.plan(0.005, Happening::Connect(index + 1)),
+            false => (index - place as usize..=index).for_each(|caller| self.send(caller)),
         }
     }
 

@@ -27,6 +27,7 @@ const FOREVER: f64 = 3600.0;
 pub enum Happening {
     Connect(usize),
     Send(usize),
+    GoOn(usize),
     Abandon(RequestId),
     /// These two concern a server in one of its lives.
     Reach(usize, u32, Work),
@@ -207,6 +208,7 @@ impl<'a> Engine<'a> {
         match happening {
             Happening::Connect(caller) => self.connect(caller),
             Happening::Send(caller) => self.send(caller),
+            Happening::GoOn(caller) => self.go_on(caller),
             Happening::Abandon(id) if self.open.contains_key(&id) => {
                 self.scheduler.handle_cancel(self.now, id);
                 self.end(id, End::Abandoned);
@@ -289,7 +291,7 @@ impl<'a> Engine<'a> {
                     .held
                     .remove(&job)
                     .into_iter()
-                    .for_each(|caller| self.plan(0.0, Happening::Send(caller))),
+                    .for_each(|caller| self.plan(0.0, Happening::GoOn(caller))),
                 Event::Dispatch(dispatch) => self.dispatch(dispatch),
             }
         }

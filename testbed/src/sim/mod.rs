@@ -82,6 +82,8 @@ pub struct Clients {
     /// Each caller sends sequences of this length, perhaps without waiting for replies.
     pub steps: Option<u32>,
     pub is_pipelined: bool,
+    /// A job opens this many, one after the other, before it sends on all.
+    pub connections: u32,
     pub is_repeatable: bool,
     pub deadline_ms: Option<f64>,
     pub affinity: Affinity,
@@ -216,6 +218,7 @@ impl Clients {
             priority: u64::MAX,
             steps: None,
             is_pipelined: false,
+            connections: 1,
             is_repeatable: true,
             deadline_ms: None,
             affinity: Affinity::ANY,

@@ -46,3 +46,20 @@ fn running_jobs_survive_a_burst_from_their_own_address_or_another() {
 fn age_counts_for_nothing_while_all_deadlines_can_be_met() {
     assert_eq!(run(&jobs(&[(0.0, 50, 20)])).jobs_finished, [50]);
 }
+
+#[test]
+fn a_job_that_opens_its_connections_one_by_one_gets_them_all() {
+    let figures =
+        [(2, 3), (4, 3), (4, 1), (4, 20), (8, 3), (16, 3)].map(|(connections, requests)| {
+            let mut scenario = jobs(&[(0.0, 240, requests)]);
+            scenario.clients[0].connections = connections;
+            let outcome =
+                run(&Scenario { hold_jobs_above: Some(Duration::from_millis(500)), ..scenario });
+            let ratio = outcome.records.last().unwrap().ended / (f64::from(240 * requests) / 40.0);
+            (connections, requests, outcome.jobs_finished[0], ratio)
+        });
+    assert!(
+        figures.iter().all(|&(.., finished, ratio)| finished == 240 && ratio < 1.15),
+        "{figures:.2?}"
+    );
+}

@@ -182,6 +182,8 @@ fn caps_of_tenants_and_groups_hold_beside_another_model() {
         let capped = TenantSpec { cap: Some(cap), ..plain };
         let error = |gpus: f64| (gpus / cap - 1.0) / allowance(&servers);
         let costly = run(&own_models(servers.clone(), &[capped, plain])).gpus(0, STEADY);
+        let cheap = run(&own_models(servers.clone(), &[plain, capped])).gpus(1, STEADY);
+        figures.push((format!("{name}, a tenant with short batches"), error(cheap)));
         let mut grouped = own_models(servers.clone(), &[plain; 3]);
         grouped.groups.push((capped, vec![0, 2]));
         let outcome = run(&grouped);
