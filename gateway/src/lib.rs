@@ -19,6 +19,7 @@ pub use app::main;
 pub fn fuzz_parsers(data: &[u8]) {
     let text = String::from_utf8_lossy(data);
     base::config::fuzz(data);
+    base::link::fuzz(data);
     calls::scrape::fuzz(&text);
     let _ = base::names::Version::requested(&text);
 }

@@ -214,7 +214,7 @@ impl Placement<'_> {
         let has_many_idle = idle > 0;
         for ranked in &model.ranked {
             let wanted = match self.fleet.room(ranked.server) {
-                room if !ranked.is_open_at(room) => &mut full,
+                _ if !self.fleet.is_open(ranked) => &mut full,
                 Room::IdleGpu => &mut idle,
                 _ => &mut busy,
             };

@@ -192,17 +192,11 @@ mod tests {
 
     #[test]
     fn a_cap_goes_where_the_work_is() {
-        let part = |gpus: &[f64]| {
-            rounded(slices(&[tenant(1.0, Some(3.0), gpus)], &[], |_| (10.0, 3.0)).0[0].part)
+        let part = |gpus: [f64; 3]| {
+            rounded(slices(&[tenant(1.0, Some(3.0), &gpus)], &[], |_| (10.0, 3.0)).0[0].part)
         };
-        assert_eq!(
-            [part(&[WAITS, 0.0, 0.0]), part(&[0.0, WAITS, 0.0]), part(&[WAITS; 3])],
-            [1.0, 0.02, 0.33]
-        );
-        assert_eq!(
-            [part(&[WAITS, 0.5, 0.0]), part(&[0.5, WAITS, 0.0]), part(&[0.0; 3])],
-            [0.8, 0.2, 0.33]
-        );
+        assert_eq!([[WAITS, 0.0, 0.0], [0.0, WAITS, 0.0], [WAITS; 3]].map(part), [1.0, 0.02, 0.33]);
+        assert_eq!([[WAITS, 0.5, 0.0], [0.5, WAITS, 0.0], [0.0; 3]].map(part), [0.8, 0.2, 0.33]);
     }
 
     #[test]
@@ -216,10 +210,8 @@ mod tests {
         assert_eq!(share(tenant(3.0, None, &[0.0, -2.0]), 8.0), None);
         assert_eq!(share(tenant(3.0, None, &[-2.0, 0.0]), 4.0), None);
         assert_eq!(share(tenant(3.0, Some(2.0), &[0.0, -2.0]), 4.0), None);
-        assert_eq!(
-            share(TenantDemand { pools: Pools(2), ..tenant(3.0, None, &[0.0, -2.0]) }, 4.0),
-            None
-        );
+        let elsewhere = TenantDemand { pools: Pools(2), ..tenant(3.0, None, &[0.0, -2.0]) };
+        assert_eq!(share(elsewhere, 4.0), None);
     }
 
     #[test]

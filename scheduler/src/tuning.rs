@@ -65,6 +65,8 @@ pub const TIMER_SLACK: f64 = 0.002;
 /// A lane stops holding its server's budget once it has been silent for this long, and for this
 /// many times what was predicted. Otherwise one stuck model would stop the others.
 pub const STALLED_AFTER: (f64, f64) = (0.25, 4.0);
+/// Requests that may wait for a pool's bandwidth, for each server: enough to leave it no gap.
+pub const MOST_UNSENT: u32 = 3;
 
 // Whose turn
 

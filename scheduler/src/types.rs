@@ -174,6 +174,8 @@ pub struct ServerSpec {
     pub gpus: u32,
     /// Rows in flight per model, in place of the budget.
     pub fixed_window: Option<u32>,
+    /// Its pool has a bandwidth, so each attempt is reported to `handle_sent`.
+    pub is_paced: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -403,6 +405,7 @@ pub enum Wait {
     Quarantine,
     Cap,
     GroupCap,
+    Bandwidth,
     /// A new job is held until there is room.
     NewJob,
     /// Other tenants had had less of theirs.

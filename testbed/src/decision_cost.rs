@@ -59,7 +59,7 @@ fn measure(size: Size) -> Duration {
     let models: Vec<_> = (0..size.models).map(|_| scheduler.add_model()).collect();
     let spec = LaneSpec::new(64, Execution::Serial);
     for _ in 0..size.servers {
-        let server = scheduler.add_server(ServerSpec { pool: 0, gpus: 1, fixed_window: None });
+        let server = scheduler.add_server(ServerSpec { gpus: 1, ..ServerSpec::default() });
         models.iter().for_each(|&model| scheduler.set_lane(now, server, model, Some(spec)));
         scheduler.handle_health(now, server, Health::Up);
     }

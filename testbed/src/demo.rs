@@ -51,11 +51,20 @@ pub async fn run(program: &Path, seconds: u16, serve: bool) -> anyhow::Result<()
 
 async fn show_sites(program: &Path, gateway: &Gateway, seconds: u16) -> anyhow::Result<()> {
     println!("\n1. CMS and ProtoDUNE jobs at three sites, over emulated paths:");
-    let mut sites = Vec::new();
+    let (mut sites, mut paths) = (Vec::new(), Vec::new());
     for (name, path) in SITES {
         println!("  {name}: {} ms away, at {} Mbit/s", path.round_trip, path.bandwidth);
-        sites.push((name, Wan::start(path, gateway.grpc).await?));
+        let wan = Wan::start(path, gateway.grpc).await?;
+        sites.push((name, wan.address));
+        paths.push(wan);
     }
+    let (name, address) = &mut sites[SITES.len() - 1];
+    let relay =
+        Gateway::with_config(program, &format!("pools.far.backends = [\"{address}\"]")).await?;
+    println!(
+        "  The {name}'s jobs call a relay beside them, which compresses what crosses its path."
+    );
+    *address = relay.grpc;
     let cms = "threads = 4\ncompute = \"1s\"\nclient = \"cmssw\"";
     let scenario = format!(
         r#"duration = "{seconds}s"
@@ -72,6 +81,7 @@ async fn show_sites(program: &Path, gateway: &Gateway, seconds: u16) -> anyhow::
         model = "cnn_emtrkmichel_1"
         batch = 256
         jobs = 4
+        input_data = ["zero"]
         compute = "1s"
         client = "larsoft""#
     );
@@ -81,6 +91,11 @@ async fn show_sites(program: &Path, gateway: &Gateway, seconds: u16) -> anyhow::
         .lines()
         .take_while(|line| !line.starts_with("Scale:"))
         .for_each(|line| println!("{line}"));
+    let sent = relay.metric("tidegate_link_bytes_total").await? / 1e6;
+    let on_the_wire = relay.metric("tidegate_link_wire_bytes_total").await? / 1e6;
+    println!(
+        "  The relay carried {sent:.1} MB as {on_the_wire:.1} MB. The demo's patches are all zeros, and its other tensors random.\n"
+    );
     Ok(())
 }
 

@@ -38,6 +38,10 @@ impl Gateway {
                 backends.collect::<Vec<_>>().join(", ")
             )?;
         }
+        Gateway::with_config(program, &config).await
+    }
+
+    pub async fn with_config(program: &Path, config: &str) -> anyhow::Result<Gateway> {
         let folder = tempfile::tempdir()?;
         let path = folder.path().join("tidegate.toml");
         std::fs::write(&path, config)?;

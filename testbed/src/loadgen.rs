@@ -1,6 +1,6 @@
 //! Runs `loadgen` as a process of its own, from the testbed's one binary.
 
-use std::{path::Path, process::Stdio};
+use std::{net::SocketAddr, path::Path, process::Stdio};
 
 use anyhow::{Context, ensure};
 use serde_json::Value;
@@ -9,20 +9,18 @@ use tokio::{
     process::Command,
 };
 
-use crate::wan::Wan;
-
 pub struct Measured {
     pub text: String,
     /// The first level of the result file.
     pub level: Value,
 }
 
-/// With no `sites` it is `loadgen run`. Each site is an agent that reaches `target` by its own path.
+/// With no `sites` it is `loadgen run`. Each site is an agent that reaches `target` at an address of its own.
 pub async fn measure(
     program: &Path,
     target: &str,
     scenario: &str,
-    sites: &[(&str, Wan)],
+    sites: &[(&str, SocketAddr)],
 ) -> anyhow::Result<Measured> {
     let folder = tempfile::tempdir()?;
     std::fs::write(folder.path().join("scenario.toml"), scenario)?;
@@ -49,10 +47,9 @@ pub async fn measure(
     if !sites.is_empty() {
         output.read_line(&mut text).await?;
         let address = std::mem::take(&mut text).trim().replace("listening coordinator=", "");
-        for (site, wan) in sites {
+        for (site, address_there) in sites {
             agents.push(loadgen(format!(
-                "agent --no-tls --coordinator {address} --site {site} --allow {target}={}",
-                wan.address
+                "agent --no-tls --coordinator {address} --site {site} --allow {target}={address_there}"
             ))?);
         }
     }

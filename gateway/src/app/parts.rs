@@ -141,6 +141,7 @@ impl Parts {
             config: live_config.clone(),
             catalog: live_catalog.clone(),
             dispatcher: dispatcher.clone(),
+            roster: roster.clone(),
             totals,
             stopping: stopping.clone(),
         });

@@ -66,7 +66,9 @@ async fn serve(source: Source, workers: usize) -> anyhow::Result<()> {
     raise_file_limit(config.limits.connections);
 
     let store = Store::open(&config, tokens.admin.is_some())?;
-    let dial = Box::new(move |config| Box::new(Dialled::new(config, workers)) as Box<dyn Upstream>);
+    let dial = Box::new(move |config, settings| {
+        Box::new(Dialled::new(config, settings, workers)) as Box<dyn Upstream>
+    });
     let (mut parts, fronts) = Parts::new(config.clone(), store, tokens, dial);
     parts.start(&thread("clock", || ())?, &thread("trace", || ())?).await;
     let stopping = fronts.api.stopping.clone();

@@ -1,8 +1,9 @@
 //! The admin API's answers, for people.
 
+use bytesize::ByteSize;
 use tidegate_protos::text::table;
 
-use crate::calls::overview::{BackendRow, GatewayStatus, GroupRow, TenantRow};
+use crate::calls::overview::{BackendRow, GatewayStatus, GroupRow, LinkRow, TenantRow};
 
 pub fn status(status: &GatewayStatus) -> String {
     let models = status.models.iter().map(|model| {
@@ -16,8 +17,13 @@ pub fn status(status: &GatewayStatus) -> String {
     let models = table(["MODEL", "VERSION", "SERVERS", "WAITING"], models);
     let warnings = status.warnings.iter().map(|warning| format!("\nwarning: {warning}\n"));
     let groups = (!status.groups.is_empty()).then(|| groups(&status.groups));
-    let tables =
-        [Some(backends(&status.backends)), Some(models), groups, Some(tenants(&status.tenants))];
+    let tables = [
+        Some(backends(&status.backends)),
+        links(&status.backends),
+        Some(models),
+        groups,
+        Some(tenants(&status.tenants)),
+    ];
     tables.into_iter().flatten().collect::<Vec<_>>().join("\n") + &warnings.collect::<String>()
 }
 
@@ -32,6 +38,28 @@ pub fn backends(backends: &[BackendRow]) -> String {
         ]
     });
     table(["BACKEND", "POOL", "STATE", "GPUS", "IN FLIGHT"], rows)
+}
+
+fn links(backends: &[BackendRow]) -> Option<String> {
+    let links = backends.iter().filter_map(|backend| Some((backend, backend.link.as_ref()?)));
+    let rows = links.clone().map(|(backend, link @ LinkRow { sent, received, .. })| {
+        let [out, back] = [sent, received].map(|way| {
+            let [before, after] = [way.bytes, way.wire_bytes].map(|it| ByteSize(it).display().si());
+            format!("{before} as {after}")
+        });
+        let rate = sent.wire_bytes_per_second.max(received.wire_bytes_per_second);
+        let use_of = |cap: f64| format!("{:.0}% of {} Mbit/s", 100.0 * rate / cap, 8.0 * cap / 1e6);
+        [
+            backend.name.clone(),
+            format!("{:.1} ms", 1e3 * link.round_trip_seconds),
+            format!("{:.2} s", link.far_wait_seconds),
+            out,
+            back,
+            link.bandwidth_bytes_per_second.map_or("no cap".into(), use_of),
+        ]
+    });
+    let head = ["LINK", "ROUND TRIP", "FAR WAIT", "SENT", "RECEIVED", "BANDWIDTH"];
+    (links.count() > 0).then(|| table(head, rows))
 }
 
 fn mark(overridden: &[String], key: &str) -> &'static str {
@@ -103,6 +131,7 @@ fn why(tenant: &TenantRow) -> String {
         (Some("group_cap"), _) => "its group is at its cap".into(),
         (Some("new_jobs"), _) => format!("{} new jobs wait for room", tenant.held_jobs),
         (Some("full_windows"), _) => "the servers are full".into(),
+        (Some("bandwidth"), _) => "the bandwidth to its servers is used up".into(),
         (Some("share"), _) => "it has had its share".into(),
         (Some(other), _) => format!("waiting for: {}", other.replace('_', " ")),
     };

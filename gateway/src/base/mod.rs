@@ -1,6 +1,7 @@
 //! What every layer needs: settings, the memory budget, counters, names and plumbing.
 
 pub mod config;
+pub mod link;
 pub mod live;
 pub mod memory;
 pub mod metrics;

@@ -96,6 +96,7 @@ pub fn wait_name(wait: Wait) -> &'static str {
         Wait::Quarantine => "quarantine",
         Wait::Cap => "cap",
         Wait::GroupCap => "group_cap",
+        Wait::Bandwidth => "bandwidth",
         Wait::NewJob => "new_jobs",
         Wait::Share => "share",
         Wait::SpareCapacity => "spare_capacity",

@@ -91,6 +91,12 @@ pub async fn timeout_awake<T>(
     }
 }
 
+/// A large body must not stall the thread's small ones. A bare yield would end at the next poll,
+/// and hyper polls up to 16 times in a row.
+pub async fn let_others_run() {
+    let _ = tokio::spawn(tokio::task::yield_now()).await;
+}
+
 #[cfg(test)]
 mod tests {
     use std::time::Duration;

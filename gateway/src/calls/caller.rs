@@ -1,20 +1,21 @@
 //! A connection, and the tenant that a request on it comes from.
 
 use std::{
-    hash::BuildHasher,
+    hash::{BuildHasher, Hash},
     net::SocketAddr,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::{Duration, SystemTime},
 };
 
 use parking_lot::Mutex;
-use tidegate_protos::Status;
+use tidegate_protos::{Rope, Status};
 
 use crate::{
     base::{
         config::{Config, Endpoint, Limits},
+        link::{LOOP, MOST_HOPS, Packer, Papers, Passport, Via, kind_of},
         live::Live,
-        memory::{Account, Intake},
+        memory::{Account, Intake, Packing},
         metrics::Metrics,
         secrets::Credential,
     },
@@ -53,6 +54,8 @@ pub struct Connection {
     /// `None` on the metrics and admin ports, which have limits of their own.
     seat: Option<Mutex<Seat>>,
     known: Mutex<Option<Known>>,
+    /// Set once another gateway has greeted on it: with the pass that its calls will show.
+    link: OnceLock<(u64, Arc<Packer>)>,
 }
 
 /// Who the last request came from. The next is nearly always the same.
@@ -73,6 +76,15 @@ pub struct Caller {
     pub tenant: Arc<Tenant>,
     /// A stranger has none.
     pub job: Option<Arc<OpenJob>>,
+    /// The same for all of one tenant's connections from one address.
+    pub source: u64,
+    pub via: Via,
+    /// Set on a link, whose replies are compressed.
+    packer: Option<Arc<Packer>>,
+}
+
+fn hash(value: impl Hash) -> u64 {
+    foldhash::quality::FixedState::default().hash_one(value)
 }
 
 impl Gate {
@@ -83,9 +95,29 @@ impl Gate {
         account: Arc<Account>,
     ) -> Connection {
         let (config, tenant) = (self.config.clone(), self.roster.stranger.clone());
-        let stranger = Arc::new(Caller { config, endpoint, address, account, tenant, job: None });
-        let (certificate, is_local, refusal, seat, known) = Default::default();
-        Connection { gate: self.clone(), stranger, certificate, is_local, refusal, seat, known }
+        let (source, (job, via, packer)) = (hash(address.ip()), Default::default());
+        let stranger = Arc::new(Caller {
+            config,
+            endpoint,
+            address,
+            account,
+            tenant,
+            job,
+            source,
+            via,
+            packer,
+        });
+        let (certificate, is_local, refusal, seat, known, link) = Default::default();
+        Connection {
+            gate: self.clone(),
+            stranger,
+            certificate,
+            is_local,
+            refusal,
+            seat,
+            known,
+            link,
+        }
     }
 }
 
@@ -115,6 +147,40 @@ impl Connection {
             self.gate.identities.check_certificate(certificate, &self.stranger.endpoint.load())
         };
         self.certificate.as_ref().map_or(Ok(()), check)
+    }
+
+    pub fn become_link(&self, pass: u64) {
+        self.link.get_or_init(|| (pass, Arc::default()));
+    }
+
+    /// Identifies a call, and takes its `papers` as far as they can be believed.
+    pub async fn admit(
+        &self,
+        credential: &Credential,
+        papers: Option<Papers>,
+    ) -> Result<Arc<Caller>, Status> {
+        let caller = self.identify(credential).await?;
+        let Some(Papers { via, pass, passport }) = papers else { return Ok(caller) };
+        if via.has(self.gate.config.load().id) || via.0.len() >= MOST_HOPS {
+            return Err(Status::unavailable(format!(
+                "Request for unknown model: {LOOP}, or too many others"
+            )));
+        }
+        let link = self.link.get().filter(|link| Some(link.0) == pass);
+        let mut caller =
+            Caller { via, packer: link.map(|link| link.1.clone()), ..(*caller).clone() };
+        // Without tenants, callers can pass for others by their addresses anyway.
+        let may_relay =
+            !caller.tenant.has_others() || caller.tenant.rules.load().max_guests.is_some();
+        if let Some(((pass, _), Passport { name, source, job })) =
+            link.zip(passport).filter(|_| may_relay)
+        {
+            caller.job = Some(caller.tenant.relayed_job(&self.gate.dispatcher, (*pass, job)));
+            caller.tenant = caller.tenant.guest(&name);
+            caller.source =
+                if name.is_empty() { hash((pass, source)) } else { hash(&caller.tenant.name) };
+        }
+        Ok(caller.into())
     }
 
     pub async fn identify(&self, credential: &Credential) -> Result<Arc<Caller>, Status> {
@@ -188,25 +254,36 @@ impl Caller {
         self.config.load().limits
     }
 
-    /// The same for all connections from its address.
-    pub fn source(&self) -> u64 {
-        foldhash::quality::FixedState::default().hash_one(self.address.ip())
+    pub fn is_link(&self) -> bool {
+        self.packer.is_some()
+    }
+
+    /// Makes framed replies ready for it. `about` tells their kinds apart.
+    pub async fn pack(&self, about: &str, framed: Rope) -> Rope {
+        match &self.packer {
+            Some(packer) => {
+                Box::pin(packer.pack(kind_of((&self.tenant.name, about)), framed)).await
+            }
+            None => framed,
+        }
     }
 
     /// The models that it can reach.
     pub fn view(&self, catalog: &Live<Catalog>) -> View {
-        let rules = self.tenant.rules.load_full();
-        View {
-            catalog: catalog.load_full(),
-            pools: self.endpoint.load().affinity.allowed & rules.pools,
-            rules,
-        }
+        let (rules, catalog) = (self.tenant.rules.load_full(), catalog.load_full());
+        let pools =
+            self.endpoint.load().affinity.allowed & rules.pools & !catalog.pools_behind(&self.via);
+        View { catalog, pools, rules }
     }
 
     /// Starts on a body whose length on the wire is `declared`.
-    pub fn intake(&self, declared: Option<usize>, compressed: bool) -> Result<Intake, Status> {
+    pub fn intake(
+        &self,
+        declared: Option<usize>,
+        packing: Option<Packing>,
+    ) -> Result<Intake, Status> {
         let limit =
             if self.tenant.is_stranger() { STRANGERS_MESSAGE } else { self.limits().message_size };
-        Intake::new(self.account.for_body(self.tenant.memory.clone()), limit, declared, compressed)
+        Intake::new(self.account.for_body(self.tenant.memory.clone()), limit, declared, packing)
     }
 }

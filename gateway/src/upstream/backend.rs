@@ -12,6 +12,7 @@ use tokio::{
 use super::{Inventory, Upstream};
 use crate::base::{
     config::{BackendConfig, Pool},
+    link::GatewayId,
     live::{Live, Publisher},
 };
 
@@ -55,6 +56,11 @@ impl Backend {
     /// Port 0 is no server's, and marks what stands in for a pool without any.
     pub fn is_standby(&self) -> bool {
         self.config.load().grpc.port() == 0
+    }
+
+    /// The id of the gateway that it is, if it has links.
+    pub fn far_gateway(&self) -> Option<GatewayId> {
+        Some(self.condition.lock().inventory.far.as_ref()?.gateway)
     }
 
     pub fn pool(&self) -> Arc<Pool> {

@@ -5,6 +5,7 @@ use std::{
     sync::Arc,
 };
 
+use futures_util::{StreamExt, stream};
 use prost::Message;
 use tidegate_protos::{
     Code, Status,
@@ -13,8 +14,11 @@ use tidegate_protos::{
     method,
 };
 
-use super::{Description, MAX_NESTING, Rpc, Upstream};
-use crate::base::names::{ModelKey, Version};
+use super::{Description, Far, Link, MAX_NESTING, Rpc, Upstream};
+use crate::base::{
+    link::{REPORT, Report, SERVER_NAME},
+    names::{ModelKey, Version},
+};
 
 /// Descriptions that are read again on each poll, in case a reload has changed them.
 const REREAD_PER_POLL: usize = 4;
@@ -22,6 +26,8 @@ const REREAD_PER_POLL: usize = 4;
 const POLLS_PER_SEARCH: usize = 8;
 /// Earlier ones answer HTTP 400 for their own faults, which are then not tried elsewhere.
 pub const OLDEST_TRITON: &str = "2.42";
+/// Over a long path, one at a time would take a minute for a few hundred models.
+const DESCRIBED_AT_ONCE: usize = 32;
 /// Bounds the catalog and the metric labels, whatever a server reports.
 const MAX_MODELS: usize = 4096;
 
@@ -33,6 +39,9 @@ pub struct Inventory {
     pub extensions: Vec<String>,
     /// Set for a Triton that is older than the gateway supports.
     pub obsolete_version: Option<String>,
+    pub is_gateway: bool,
+    /// Set for a gateway that has links.
+    pub far: Option<Far>,
 }
 
 impl Inventory {
@@ -47,6 +56,7 @@ impl Inventory {
         let mut inventory = Inventory {
             extensions: known.extensions.clone(),
             obsolete_version: known.obsolete_version.clone(),
+            is_gateway: known.is_gateway,
             ..Inventory::default()
         };
         if round.is_none() {
@@ -56,6 +66,17 @@ impl Inventory {
                 && Version::new(metadata.version.clone()) < Version::new(OLDEST_TRITON.into());
             inventory.obsolete_version = is_obsolete.then_some(metadata.version);
             inventory.extensions = metadata.extensions;
+            inventory.is_gateway = metadata.name == SERVER_NAME;
+            server.link().inspect(|link| link.set_gateway(inventory.is_gateway));
+        }
+        if let Some(link) = server.link().filter(|link| link.is_gateway())
+            && (round.is_none() || known.far.is_some())
+        {
+            match server.ask::<Report>(REPORT, &()).await {
+                Ok(report) => return Inventory::of_gateway(server, link, report, known).await,
+                Err(status) if status.code == Code::UNIMPLEMENTED => {}
+                Err(status) => return Err(status),
+            }
         }
         let mut listed = list(server, named).await?;
         if inventory.has_extension("statistics") {
@@ -89,6 +110,49 @@ impl Inventory {
         Ok(inventory)
     }
 
+    /// Descriptions cross the link only when they have changed.
+    async fn of_gateway(
+        server: &(dyn Upstream + 'static),
+        link: &Link,
+        report: Report,
+        known: &Inventory,
+    ) -> Result<Inventory, Status> {
+        let report = report.checked(link.own);
+        link.set_wait(report.wait(), report.limit);
+        let (mut inventory, mut offers) = (Inventory::default(), BTreeMap::new());
+        for offer in report.models {
+            let key = (offer.name.clone(), Version::new(offer.version.clone()));
+            match offer.path.is_empty() {
+                true => drop(inventory.unready.insert(key)),
+                false => drop(offers.insert(key, offer)),
+            }
+        }
+        let read = offers.iter().map(|(key, offer)| async move {
+            let before = known.far.as_ref().and_then(|far| far.offers.get(key));
+            let description = match known
+                .ready
+                .get(key)
+                .filter(|_| before.is_some_and(|it| it.stamp == offer.stamp))
+            {
+                Some(description) => Ok(description.clone()),
+                None => describe(server, key).await.map(Arc::new),
+            };
+            (key.clone(), description)
+        });
+        let mut read = stream::iter(Vec::from_iter(read)).buffer_unordered(DESCRIBED_AT_ONCE);
+        while let Some((key, description)) = read.next().await {
+            match description {
+                Ok(description) => drop(inventory.ready.insert(key, description)),
+                Err(status) if status.code == Code::UNAVAILABLE => return Err(status),
+                // It has gone since the report.
+                Err(_) => {}
+            }
+        }
+        drop(read);
+        let far = Some(Far { gateway: report.gateway, sites: report.sites, offers });
+        Ok(Inventory { extensions: report.extensions, is_gateway: true, far, ..inventory })
+    }
+
     /// The model that an ensemble's part runs on this server.
     pub fn part(&self, part: &Part) -> Option<(&ModelKey, &Description)> {
         let wanted = Version::new(part.model_version.to_string());
@@ -120,6 +184,9 @@ impl Inventory {
     }
 
     pub fn gpus(&self) -> u32 {
+        if let Some(far) = &self.far {
+            return far.sites.iter().map(|site| site.gpus).sum();
+        }
         self.ready
             .values()
             .flat_map(|description| description.gpu_ids())

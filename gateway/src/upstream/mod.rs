@@ -5,6 +5,7 @@ mod backend;
 mod description;
 mod dialled;
 mod inventory;
+mod link;
 mod nobody;
 mod rest;
 
@@ -17,6 +18,7 @@ pub use dialled::Dialled;
 use futures_util::{TryStreamExt, future::BoxFuture, stream::BoxStream};
 use http::{HeaderMap, Request, Response};
 pub use inventory::{Inventory, OLDEST_TRITON};
+pub use link::{Cargo, Far, Link};
 pub use nobody::Nobody;
 use prost::Message;
 pub use rest::{http_get, http_request, status_of, whole_response};
@@ -33,7 +35,7 @@ pub trait Upstream: Send + Sync {
     /// `more` has framed messages that follow its first.
     fn stream(&self, call: Rpc, more: Option<Messages>) -> Pending<'_, Replies>;
 
-    /// A call to the HTTP API. Dropping the body cancels it.
+    /// A call to the HTTP API. Dropping the body cancels it. A [`Cargo`] is an extension.
     fn http(&self, request: Request<Rope>) -> Pending<'_, Response<Chunks>>;
 
     /// Its page for Prometheus.
@@ -46,6 +48,11 @@ pub trait Upstream: Send + Sync {
 
     /// What its operator has set up wrongly, if that can be told.
     fn diagnose(&self, answers_probes: bool, timeout: Duration) -> BoxFuture<'_, Option<String>>;
+
+    /// `None` if it could never be another gateway.
+    fn link(&self) -> Option<&Link> {
+        None
+    }
 }
 
 pub type Pending<'a, T> = BoxFuture<'a, Result<T, CallError>>;
@@ -55,11 +62,13 @@ pub type Chunks = BoxStream<'static, Result<Bytes, CallError>>;
 pub type Replies = BoxStream<'static, Result<Streamed, CallError>>;
 
 /// A gRPC call with one request message.
+#[derive(Default)]
 pub struct Rpc {
     pub path: &'static str,
     pub headers: HeaderMap,
     pub framed: Rope,
     pub reply_limit: usize,
+    pub cargo: Option<Cargo>,
 }
 
 pub enum Streamed {
@@ -82,7 +91,7 @@ pub enum Probed {
 impl Rpc {
     pub fn control(path: &'static str, request: &impl Message) -> Rpc {
         let framed = frame(request.encode_to_vec().into(), false);
-        Rpc { path, headers: HeaderMap::new(), framed, reply_limit: Reply::CONTROL_LIMIT }
+        Rpc { path, framed, reply_limit: Reply::CONTROL_LIMIT, ..Rpc::default() }
     }
 }
 

@@ -193,8 +193,15 @@ impl Call {
 
     /// The next message of a streamed reply, without its prefix.
     pub async fn message(&mut self, limit: usize) -> Result<Option<Rope>, CallError> {
+        Ok(self.prefixed_message(limit).await?.map(|(_, message)| message))
+    }
+
+    pub async fn prefixed_message(
+        &mut self,
+        limit: usize,
+    ) -> Result<Option<(Prefix, Rope)>, CallError> {
         loop {
-            if let Some((_, message)) = take_message(&mut self.received) {
+            if let Some(message) = take_message(&mut self.received) {
                 return Ok(Some(message));
             }
             // One frame may hold the end of this message and the start of the next.

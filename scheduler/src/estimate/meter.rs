@@ -189,10 +189,8 @@ mod tests {
     fn time_on_the_wire_is_nobodys() {
         let (mut meter, model) = (Meter::default(), ModelId::default());
         [50, 90].into_iter().for_each(|at| meter.send(Time(0).plus(at.into()), model, 1));
-        assert_eq!(
-            [53.0, 80.0].map(|at| meter.reply(Time(0).plus(at), Time(0), model, 1).seconds.round()),
-            [3.0, 0.0]
-        );
+        let gaps = [53.0, 80.0].map(|at| meter.reply(Time(0).plus(at), Time(0), model, 1).seconds);
+        assert_eq!(gaps.map(f64::round), [3.0, 0.0]);
         assert!(meter.on_the_wire.is_empty() && meter.models.is_empty());
     }
 }

@@ -3,7 +3,7 @@ use std::cell::Cell;
 use slotmap::{Key, KeyData};
 
 use super::{Charge, Limits, Tree, Wanted};
-use crate::{NodeId, QueueId, RequestId, Slice, TenantSpec, Time};
+use crate::{NodeId, QueueId, Slice, TenantSpec, Time};
 
 /// Every line that is added always has a request waiting.
 #[derive(Default)]
@@ -19,11 +19,8 @@ fn queue(number: u64) -> QueueId {
 
 impl Rig {
     fn node(&mut self, weight: f64, group: Option<NodeId>) -> NodeId {
-        let id = self.tree.add(Limits::new(
-            self.now,
-            TenantSpec { weight, ..Default::default() },
-            Slice::default(),
-        ));
+        let spec = TenantSpec { weight, ..Default::default() };
+        let id = self.tree.add(Limits::new(self.now, spec, Slice::default()));
         group.inspect(|&group| self.tree.move_to(id, group));
         id
     }
@@ -31,12 +28,7 @@ impl Rig {
     fn push(&mut self, index: usize, rank: u64) -> NodeId {
         let (tenant, caller, number) = self.lines[index];
         let caller = self.tree.caller(tenant, caller);
-        self.tree.push(
-            caller,
-            queue(number),
-            (0, rank),
-            RequestId::from(KeyData::from_ffi(index as u64)),
-        )
+        self.tree.push(caller, queue(number), (0, rank), KeyData::from_ffi(index as u64).into())
     }
 
     fn line(&mut self, tenant: NodeId, caller: u64, queue: u64) {

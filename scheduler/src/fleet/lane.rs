@@ -97,7 +97,7 @@ impl Lane {
         }
         self.budget = Budget::new(&self.spec, &seen, setting, parallel).slice(self.part);
         self.measured = seen.curve.is_some();
-        (self.path, self.bias) = (seen.path, self.observer.bias());
+        (self.path, self.bias) = (seen.path, self.observer.bias().max(server.wait));
     }
 
     pub fn batch_limit(&self) -> u32 {

@@ -11,6 +11,7 @@ mod standing;
 
 use std::collections::BTreeSet;
 
+use foldhash::HashMap;
 pub use lane::{Lane, Load};
 pub use model::{Model, Ranked};
 pub use server::{Room, Run, Server};
@@ -20,7 +21,7 @@ pub use standing::Standing;
 use crate::{
     Health, LaneSpec, ModelId, Policy, Request, ServerId, Time,
     estimate::Setting,
-    tuning::{REVIEW_PER_LANE, SATURATED_AFTER, SHARED_FOR},
+    tuning::{MOST_UNSENT, REVIEW_PER_LANE, SATURATED_AFTER},
 };
 
 #[derive(Debug, Default)]
@@ -34,8 +35,9 @@ pub struct Fleet {
     pub with_room: [BTreeSet<ServerId>; 2],
     /// Lanes that only time keeps shut.
     pub openings: BTreeSet<(Time, ModelId, ServerId)>,
-    /// By pool: until when a light tenant is expected back.
-    shared_until: Vec<Time>,
+    /// By pool: until when a light tenant is expected back, and when a request last waited for bandwidth.
+    pub shared_until: HashMap<u8, Time>,
+    pub throttled_at: HashMap<u8, Time>,
 }
 
 impl Fleet {
@@ -52,7 +54,8 @@ impl Fleet {
     }
 
     pub fn is_open(&self, lane: &Ranked) -> bool {
-        lane.is_open_at(self.room(lane.server))
+        let least = if lane.is_budgeted { Room::Some } else { Room::Full };
+        lane.admits && self.room(lane.server) >= least
     }
 
     /// `None` unless the lane takes work.
@@ -72,13 +75,6 @@ impl Fleet {
         self.models[model].review(now, &self.servers, self.policy);
     }
 
-    /// Has budgets in the pool kept short for a while.
-    pub fn expect_light_tenant(&mut self, now: Time, pool: u8) {
-        let pool = usize::from(pool);
-        self.shared_until.resize(self.shared_until.len().max(pool + 1), Time::default());
-        self.shared_until[pool] = now.plus(SHARED_FOR);
-    }
-
     pub fn retire_lane(&mut self, now: Time, id: ModelId, server: ServerId, is_kept: bool) {
         self.lane_mut(id, server).into_iter().for_each(|lane| lane.is_kept = is_kept);
         self.set_lane(now, id, server, None);
@@ -87,10 +83,8 @@ impl Fleet {
     /// `None` retires it.
     pub fn set_lane(&mut self, now: Time, id: ModelId, server: ServerId, spec: Option<LaneSpec>) {
         let spec = spec.map(|spec| LaneSpec { instances: spec.instances.max(1), ..spec });
-        let (Some(model), Some(host)) = (self.models.get_mut(id), self.servers.get_mut(server))
-        else {
-            return;
-        };
+        let Some(model) = self.models.get_mut(id) else { return };
+        let Some(host) = self.servers.get_mut(server) else { return };
         if let Some(spec) = spec.filter(|_| !model.lanes.contains_key(server)) {
             model.lanes.insert(server, Lane::new(spec).into());
             host.models.push(id);
@@ -156,7 +150,7 @@ impl Fleet {
 
     pub fn relearn(&mut self, now: Time, id: ModelId, server: ServerId) {
         let host = &self.servers[server];
-        let shared_until = self.shared_until.get(usize::from(host.spec.pool));
+        let shared_until = self.shared_until.get(&host.spec.pool);
         let setting = Setting {
             gpus: host.gpus(),
             is_saturated: host.requests > 0 && now.since(host.busy_since) > SATURATED_AFTER,
@@ -171,10 +165,8 @@ impl Fleet {
     /// Works out whether the lane and its server have room. Call it after either has changed.
     pub fn refresh(&mut self, now: Time, id: ModelId, server: ServerId) {
         let Some(model) = self.models.get_mut(id) else { return };
-        let (Some(lane), Some(host)) = (model.lanes.get_mut(server), self.servers.get_mut(server))
-        else {
-            return;
-        };
+        let Some(lane) = model.lanes.get_mut(server) else { return };
+        let Some(host) = self.servers.get_mut(server) else { return };
         let (gpus, is_budgeted) = (host.gpus(), lane.is_budgeted(self.policy));
         let reach = f64::from(lane.gpu_instances(gpus).min(gpus)) / f64::from(gpus);
         let holds = if is_budgeted && !lane.is_stalled { reach * lane.fill() } else { 0.0 };
@@ -203,6 +195,7 @@ impl Fleet {
         let room = match server {
             _ if server.hosts_trial || server.health != Health::Up => Room::Shut,
             _ if server.requests >= server.standing.most_requests() => Room::Shut,
+            _ if server.unsent >= MOST_UNSENT => Room::Shut,
             // Sums of fractions fall just short.
             _ if server.taken >= 1.0 - 1e-9 => Room::Full,
             _ if server.busy_instances >= server.gpus() => Room::Some,

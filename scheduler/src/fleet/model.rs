@@ -2,7 +2,7 @@
 
 use slotmap::{SecondaryMap, SlotMap};
 
-use super::{Lane, Room, Server};
+use super::{Lane, Server};
 use crate::{
     Health, Policy, Pools, ServerId, Time,
     average::Average,
@@ -50,12 +50,6 @@ pub struct Ranked {
     /// By its own limits.
     pub admits: bool,
     pub is_budgeted: bool,
-}
-
-impl Ranked {
-    pub fn is_open_at(&self, room: Room) -> bool {
-        self.admits && room >= if self.is_budgeted { Room::Some } else { Room::Full }
-    }
 }
 
 impl Model {

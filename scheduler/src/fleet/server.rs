@@ -8,6 +8,9 @@ pub struct Server {
     pub spec: ServerSpec,
     pub health: Health,
     pub round_trip: f64,
+    /// What a far gateway says that our requests wait there.
+    pub wait: f64,
+    pub unsent: u32,
     pub standing: Standing,
     pub models: Vec<ModelId>,
     /// The part of its budget that its lanes hold.

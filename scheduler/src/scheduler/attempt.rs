@@ -2,11 +2,11 @@
 
 use super::{Permit, Progress, Scheduler, State};
 use crate::{
-    Dispatch, Event, Outcome, Refusal, RequestId, ServerId, Time, Way,
+    Dispatch, Event, Outcome, PermitId, Refusal, RequestId, ServerId, Time, Way,
     fairness::Charge,
     fleet::{Lane, Run},
     queue::Tier,
-    tuning::FIRST_ESTIMATE,
+    tuning::{FIRST_ESTIMATE, SHARED_FOR},
 };
 
 fn charge(lane: &Lane, seconds: f64, terms: Charge) -> Charge {
@@ -40,13 +40,14 @@ impl Scheduler {
             ..Charge::default()
         };
         let charge = charge(lane, if estimate > 0.0 { estimate } else { FIRST_ESTIMATE }, terms);
+        let own = tenant.node_for(&self.fleet.models[model]);
         let (node, queue) = match state {
             State::Queued { queue, line, .. } => (line, Some(queue)),
-            _ => {
-                (self.tree.caller(tenant.node_for(&self.fleet.models[model]), request.caller), None)
-            }
+            _ => (self.tree.caller(own, request.caller), None),
         };
         let (waited_for, tenant) = (self.reason_for_wait(now, id), request.tenant);
+        let unsent = self.fleet.servers[server].spec.is_paced && !terms.is_step;
+        self.fleet.servers[server].unsent += u32::from(unsent);
         let Some(load) = self.fleet.start(now, request, server) else { return };
         self.leave_queue(id, State::Running);
         self.tree.start(now, node, &charge, !matches!(way, Way::Run | Way::Fill));
@@ -65,7 +66,7 @@ impl Scheduler {
         let awaits_pool = |&queue: &_| self.pools_of(&self.queues[queue]).contains(pool);
         let is_light = queue.is_some() && self.tenants[tenant].waiting == 0;
         if is_light && self.backlog.iter().any(awaits_pool) {
-            self.fleet.expect_light_tenant(now, pool);
+            self.fleet.shared_until.insert(pool, now.plus(SHARED_FOR));
         }
         match way {
             Way::Probation => self.fleet.start_probation(now, model, server),
@@ -75,7 +76,7 @@ impl Scheduler {
             _ => {}
         }
 
-        let (request, progress) = (id, Progress::default());
+        let (request, progress) = (id, Progress { unsent, ..Progress::default() });
         let permit = Permit { request, server, node, load, charge, way, tier, progress };
         let permit = self.permits.insert(permit);
         let rescue = !self.requests[id].attempts.is_empty();
@@ -83,6 +84,17 @@ impl Scheduler {
         let dispatch = Dispatch { request, permit, server, waited_for, way, rescue };
         self.events.push_back(Event::Dispatch(dispatch));
         self.pin_sequence(id, server);
+    }
+
+    /// The attempt has left, and takes `seconds` of its pool's bandwidth.
+    pub fn handle_sent(&mut self, now: Time, id: PermitId, seconds: f64, has_waited: bool) {
+        let Some(Permit { server, progress, .. }) = self.permits.get_mut(id) else { return };
+        let (id, server) = (*server, &mut self.fleet.servers[*server]);
+        server.unsent -= u32::from(std::mem::take(&mut progress.unsent));
+        progress.least_work = seconds * f64::from(server.gpus());
+        self.fleet.throttled_at.extend(has_waited.then_some((server.spec.pool, now)));
+        self.fleet.refresh_room(id);
+        self.settle(now, Some(id));
     }
 
     /// Frees the permit's room, learns from it, and returns the GPU-seconds that it cost.
@@ -101,11 +113,13 @@ impl Scheduler {
             // A GPU does not stop in mid-batch.
             _ => permit.charge,
         };
-        self.tree.finish(now, permit.node, &permit.charge, &cost);
+        let work = cost.work.max(permit.progress.least_work);
+        self.tree.finish(now, permit.node, &permit.charge, &Charge { work, ..cost });
         self.tenants[request.tenant].note_use(now, lane.pool, cost.seconds);
 
         let host = &mut self.fleet.servers[server];
         host.gpus_in_use.add(now, cost.seconds);
+        host.unsent -= u32::from(permit.progress.unsent);
         host.guests -= u32::from(permit.way == Way::Migration);
         host.opportunists -= u32::from(permit.tier == Tier::Opportunistic);
         if outcome == Outcome::Served && sent >= self.resumed_at {

@@ -136,6 +136,9 @@ struct Permit {
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Progress {
+    unsent: bool,
+    /// Its part of a link, as that part of the GPUs behind it. Shares count the larger.
+    least_work: f64,
     /// Found overdue, or on a silent server. Its time says nothing about speed.
     stuck: bool,
     /// Its reply has begun to reach the client.
@@ -227,9 +230,8 @@ impl Scheduler {
 
     /// While attempts are out, sweeps keep the inputs coming, unless the whole process stands still.
     fn note_time(&mut self, now: Time) {
-        if now.since(std::mem::replace(&mut self.seen_at, now)) > OWN_PAUSE
-            && !self.permits.is_empty()
-        {
+        let gap = now.since(std::mem::replace(&mut self.seen_at, now));
+        if gap > OWN_PAUSE && !self.permits.is_empty() {
             self.resumed_at = now;
         }
     }

@@ -24,7 +24,7 @@ impl Rig {
         let model = scheduler.add_model();
         let servers = lanes.iter().map(|&lane| {
             let server =
-                scheduler.add_server(ServerSpec { pool: 0, gpus: 1, fixed_window: Some(1) });
+                scheduler.add_server(ServerSpec { fixed_window: Some(1), ..Default::default() });
             scheduler.set_lane(now, server, model, Some(lane));
             scheduler.handle_health(now, server, Health::Up);
             server
@@ -54,6 +54,12 @@ impl Rig {
             [Event::Dispatch(dispatch)] => dispatch,
             ref events => panic!("expected one dispatch, got {events:?}"),
         }
+    }
+
+    #[track_caller]
+    fn refused(&mut self) -> (RequestId, Refusal, Option<Wait>) {
+        let Event::Refuse { request, why, waited_for } = self.events()[0] else { panic!() };
+        (request, why, waited_for)
     }
 
     fn finish(&mut self, dispatch: Dispatch, outcome: Outcome) -> Verdict {
@@ -117,10 +123,7 @@ fn a_large_request_waits_for_a_server_that_fits_it_and_blocks_no_small_one() {
     let oversized = rig.submit(|request| request.rows = 65);
     let small = rig.submit(|_| {});
     let second = rig.dispatched();
-    assert_eq!(
-        (first.server, second.request, second.server),
-        (rig.servers[1], small, rig.servers[0])
-    );
+    assert_eq!((&[second.server, first.server][..], second.request), (&rig.servers[..], small));
     rig.finish(second, Outcome::Served);
     assert_eq!(rig.events(), []);
     rig.finish(first, Outcome::Served);
@@ -150,10 +153,7 @@ fn a_waiting_request_fails_early_only_when_the_fastest_server_could_not_make_it(
     rig.wait(0.8);
     assert_eq!(rig.events(), []);
     rig.wait(0.1);
-    assert_eq!(
-        rig.events(),
-        [Event::Refuse { request, why: Refusal::Hopeless, waited_for: Some(Wait::FullWindows) }]
-    );
+    assert_eq!(rig.refused(), (request, Refusal::Hopeless, Some(Wait::FullWindows)));
 }
 
 #[test]
@@ -164,10 +164,7 @@ fn requests_wait_for_a_lost_server_and_not_for_an_unloaded_model() {
     rig.wait(30.0);
     assert_eq!(rig.events(), []);
     rig.scheduler.set_lane(rig.now, rig.servers[0], rig.model, None);
-    assert_eq!(
-        rig.events(),
-        [Event::Refuse { request, why: Refusal::NoModel, waited_for: Some(Wait::NoServer) }]
-    );
+    assert_eq!(rig.refused(), (request, Refusal::NoModel, Some(Wait::NoServer)));
 }
 
 #[test]
@@ -254,10 +251,7 @@ fn only_a_sequence_without_a_slot_times_out() {
     let (_, later, without_slot) = (hurried(1, true), hurried(1, false), hurried(2, true));
     let first = rig.dispatched();
     rig.wait(0.5);
-    let why = Refusal::QueueTimeout;
-    assert!(
-        matches!(rig.events()[..], [Event::Refuse { request, why: given, .. }] if (request, given) == (without_slot, why))
-    );
+    assert!(matches!(rig.refused(), (id, Refusal::QueueTimeout, _) if id == without_slot));
     rig.finish(first, Outcome::Served);
     assert_eq!(rig.dispatched().request, later);
 }

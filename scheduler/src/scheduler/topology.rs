@@ -49,17 +49,14 @@ impl Scheduler {
 
     pub fn handle_health(&mut self, now: Time, id: ServerId, health: Health) {
         self.note_time(now);
-        let Some(server) = self.fleet.servers.get_mut(id).filter(|server| server.health != health)
-        else {
-            return;
-        };
+        let server = self.fleet.servers.get_mut(id).filter(|server| server.health != health);
+        let Some(server) = server else { return };
         match (std::mem::replace(&mut server.health, health), health) {
             // A restart is a new chance.
             (Health::Down, _) => {
                 server.standing = Standing::default();
-                server.models.iter().for_each(|&model| {
-                    self.fleet.models[model].lanes[id].standing = Standing::default()
-                });
+                let forgive = |&it| self.fleet.models[it].lanes[id].standing = Standing::default();
+                server.models.iter().for_each(forgive);
             }
             (before, Health::Down) if before == Health::Up || server.requests > 0 => {
                 self.note_death(now, id)
@@ -78,9 +75,9 @@ impl Scheduler {
     }
 
     /// The least time that an empty call has taken of late. Lanes take it up with their next reply.
-    pub fn handle_round_trip(&mut self, id: ServerId, round_trip: Duration) {
+    pub fn handle_round_trip(&mut self, id: ServerId, round_trip: Duration, wait: Duration) {
         if let Some(server) = self.fleet.servers.get_mut(id) {
-            server.round_trip = round_trip.as_secs_f64();
+            (server.round_trip, server.wait) = (round_trip.as_secs_f64(), wait.as_secs_f64());
         }
     }
 

@@ -131,11 +131,11 @@ impl Scheduler {
     pub(super) fn check_time(&mut self, now: Time, id: RequestId) {
         self.requests[id].timer = None;
         let tracked = &self.requests[id];
-        let is_held_back = last_notice(tracked).is_some_and(|at| at <= now)
-            && matches!(
-                self.reason_for_wait(now, id),
-                Some(Wait::Cap | Wait::GroupCap | Wait::SpareCapacity)
-            );
+        let why = last_notice(tracked)
+            .filter(|&at| at <= now)
+            .and_then(|_| self.reason_for_wait(now, id));
+        let limits = [Wait::Cap, Wait::GroupCap, Wait::Bandwidth, Wait::SpareCapacity];
+        let is_held_back = why.is_some_and(|why| limits.contains(&why));
         match self.expiry(tracked) {
             Some((at, why)) if at <= now => return self.refuse(now, id, why),
             Some(_) if is_held_back => return self.refuse(now, id, Refusal::Deadline),
@@ -153,7 +153,10 @@ impl Scheduler {
     pub(super) fn reason_for_wait(&self, now: Time, id: RequestId) -> Option<Wait> {
         let tracked = self.requests.get(id)?;
         let (why, tenant) = (tracked.waited_for?, &self.tenants[tracked.request.tenant]);
-        let State::Queued { line, .. } = tracked.state else { return Some(why) };
+        let State::Queued { line, queue, .. } = tracked.state else { return Some(why) };
+        let (pools, since) =
+            (self.pools_of(&self.queues[queue]), tracked.arrived.min(now.plus(-1.0)));
+        let mut links = self.fleet.throttled_at.iter().filter(|it| pools.contains(*it.0));
         let mut limits = self.tree.limits_above(line).enumerate();
         Some(match (why, limits.find(|(_, it)| it.was_capped(now, tracked.arrived))) {
             (Wait::NoServer, _) => why,
@@ -161,6 +164,7 @@ impl Scheduler {
             (_, Some((0, _))) => Wait::Cap,
             (_, Some(_)) => Wait::GroupCap,
             (Wait::FullWindows, _) if tenant.is_opportunistic => Wait::SpareCapacity,
+            (Wait::FullWindows, _) if links.any(|(_, &at)| at > since) => Wait::Bandwidth,
             (Wait::FullWindows, _) if self.tree.is_behind_others(tenant.node) => Wait::Share,
             _ => why,
         })

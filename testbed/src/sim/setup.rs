@@ -16,8 +16,12 @@ pub fn add_server(
     ids: &[ModelId],
 ) -> ServerId {
     let Server { pool, gpus, fixed_window, .. } = *server;
-    let id = scheduler.add_server(ServerSpec { pool, gpus, fixed_window });
-    scheduler.handle_round_trip(id, Duration::from_secs_f64(server.round_trip_ms / 1e3));
+    let id = scheduler.add_server(ServerSpec { pool, gpus, fixed_window, is_paced: false });
+    scheduler.handle_round_trip(
+        id,
+        Duration::from_secs_f64(server.round_trip_ms / 1e3),
+        Duration::ZERO,
+    );
     for (model, &model_id) in models.iter().zip(ids) {
         scheduler.set_lane(now, id, model_id, Some(lane(server, model)));
     }

@@ -22,6 +22,7 @@ fn the_demo_shows_the_pools_the_sites_and_a_contained_flood() {
         "\n  laboratory ",
         "\n  university ",
         "####",
+        "The relay carried",
     ] {
         assert!(text.contains(expected), "{text}");
     }

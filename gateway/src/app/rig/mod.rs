@@ -72,7 +72,7 @@ impl Rig {
 
     pub async fn with_config(servers: &[&Server], text: &str) -> Rig {
         let servers: Vec<_> = servers.iter().map(|&server| server.clone()).collect();
-        let reach = move |config: Live<BackendConfig>| -> Box<dyn Upstream> {
+        let reach = move |config: Live<BackendConfig>, _| -> Box<dyn Upstream> {
             let index: usize =
                 config.load().grpc.host().split('.').next().unwrap().parse().unwrap();
             Box::new(servers[index].clone())

@@ -199,11 +199,11 @@ impl Upstream for Server {
         Box::pin(async move {
             self.connect()?;
             if let Some(more) = more {
-                let (server, Rpc { path, headers, framed, reply_limit }) = (self.clone(), call);
+                let (server, Rpc { path, headers, framed, reply_limit, .. }) = (self.clone(), call);
                 let each = stream::iter([framed]).chain(more).map(move |framed| {
                     let (server, call) = (
                         server.clone(),
-                        Rpc { path, headers: headers.clone(), framed, reply_limit },
+                        Rpc { path, headers: headers.clone(), framed, reply_limit, cargo: None },
                     );
                     async move {
                         Ok(Streamed::Message(

@@ -8,7 +8,7 @@ use serde::{
 };
 use toml::Spanned;
 
-use super::units::{Size, Span};
+use super::units::{Bandwidth, Size, Span};
 
 pub type Names = Vec<Spanned<String>>;
 
@@ -102,6 +102,7 @@ pub struct Tenant {
     pub certificates: Names,
     pub networks: Names,
     pub per_subject: bool,
+    pub relay: bool,
     pub max_subjects: Option<NonZeroU32>,
     pub models: Option<Vec<String>>,
     pub pools: Option<Names>,
@@ -140,6 +141,9 @@ pub struct Pool {
     pub tls: Option<ClientTls>,
     /// Checked by hand, since serde's errors would quote a secret.
     pub headers: Option<Spanned<toml::Value>>,
+    pub token_file: Option<PathBuf>,
+    pub token_without_tls: bool,
+    pub bandwidth: Option<Bandwidth>,
     pub exempt_from_caps: bool,
     pub dns: Option<Spanned<String>>,
     pub refresh: Option<Spanned<Span>>,

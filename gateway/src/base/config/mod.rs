@@ -1,5 +1,6 @@
 //! The settings, from flags and a TOML file, checked and with defaults filled in.
 
+mod access;
 mod address;
 mod endpoints;
 mod error;
@@ -28,15 +29,19 @@ use tidegate_scheduler::{Affinity, Settings};
 pub use tls::{ClientCas, ServerTls, WEB_TIMEOUT};
 pub use watched::Watched;
 
+use crate::base::link::{GatewayId, Wire};
+
 /// Where the settings come from. Flags win over the file.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Source {
     /// A TOML file, reloaded when it changes and on SIGHUP
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// A Triton server's gRPC address; repeat it for each server
+    /// The gRPC address of a Triton server or of another Tidegate; repeat it for each
     #[arg(long, value_name = "[POOL=]HOST:PORT")]
     backend: Vec<String>,
+    #[command(flatten)]
+    reach: access::Flags,
     /// Where to serve HTTP [default: 127.0.0.1:8000]
     #[arg(long, value_name = "ADDRESS")]
     http: Option<String>,
@@ -56,6 +61,8 @@ pub struct Source {
 
 #[derive(Debug)]
 pub struct Config {
+    /// A reload keeps it.
+    pub id: GatewayId,
     pub endpoints: Vec<Endpoint>,
     pub admin: Endpoint,
     pub groups: tenants::Groups,
@@ -123,6 +130,8 @@ pub struct Pool {
     pub http_tls: Option<Arc<Connector>>,
     /// Sent with every call to its servers. They may be secret.
     pub headers: HeaderMap,
+    /// Set if it has a `bandwidth`.
+    pub wire: Option<Arc<Wire>>,
     is_exempt: bool,
     pub discovery: Option<Discovery>,
     /// Of each server, unless its own table says otherwise.
@@ -207,7 +216,8 @@ impl Config {
     }
 
     pub fn group_of(&self, tenant: &str) -> Option<&String> {
-        self.rules_for(tenant)?.group.as_ref()
+        let relay = tenant.split_once('/').and_then(|(relay, _)| self.tenant(relay));
+        relay.or(self.rules_for(tenant))?.group.as_ref()
     }
 
     pub fn rule(&self, model: &str) -> ModelRule {
@@ -229,7 +239,7 @@ pub fn fuzz(data: &[u8]) {
             || file.admin.tls.is_some()
             || file.replicas.is_some()
             || file.telemetry.otlp.is_some()
-            || file.pools.0.iter().any(|(_, pool)| pool.tls.is_some())
+            || file.pools.0.iter().any(|(_, pool)| pool.tls.is_some() || pool.token_file.is_some())
     };
     if !text.parse().is_ok_and(reaches_out) {
         let _ = resolve::resolve(&text, &Source::default(), None, &Watched::default());

@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, header::AUTHORIZATION};
 use tidegate_scheduler::{Affinity, Policy, Pools, Settings};
 use toml::Spanned;
 use wildmatch::WildMatch;
@@ -83,6 +83,7 @@ pub fn resolve(
         None => "tidegate.state.json".into(),
     };
     Ok(Config {
+        id: previous.map_or_else(rand::random, |config| config.id),
         models: models.collect::<Result<_>>()?,
         default_rule,
         admin: resolver.admin(&file.admin, &endpoints)?,
@@ -129,25 +130,42 @@ impl Resolver<'_> {
         for (name, table) in pools.0 {
             let origin = self.text.origin(name.span());
             let pool = self.add_pool(name.get_ref(), &table, &origin)?;
-            for backend in table.backends {
-                self.add_backend(&pool, &backend.get_ref().0, &self.text.origin(backend.span()))?;
+            for backend in &table.backends {
+                self.add_backend(
+                    &pool,
+                    &table,
+                    &backend.get_ref().0,
+                    &self.text.origin(backend.span()),
+                )?;
             }
-            origins.push((pool, origin));
+            if pool.discovery.is_some() {
+                table.check_token_for(None, &origin)?;
+            }
+            origins.push((pool, origin, table));
         }
+        let from_flags = self.source.reach.as_table();
         for flag in &self.source.backend {
             let origin = Origin("--backend".into());
             let (name, grpc) = flag.split_once('=').unwrap_or((DEFAULT_POOL, flag));
             let pool = match self.pools.iter().find(|pool| pool.name == name) {
                 Some(pool) => pool.clone(),
-                None => self.add_pool(name, &file::Pool::default(), &origin)?,
+                None => self.add_pool(name, &from_flags, &origin)?,
             };
+            let in_file = origins.iter().find(|(known, ..)| known.name == name).map(|it| &it.2);
+            if in_file.is_some() && self.source.reach != Default::default() {
+                let error = origin.error(format_args!(
+                    "pool `{name}` is in the file, so flags cannot say how to reach it"
+                ));
+                return Err(error.fix("set `tls`, `token_file` and `bandwidth` in its table"));
+            }
             self.add_backend(
                 &pool,
+                in_file.unwrap_or(&from_flags),
                 &file::BackendTable { grpc: grpc.into(), ..Default::default() },
                 &origin,
             )?;
         }
-        if let Some((pool, origin)) = origins.iter().find(|(pool, _)| {
+        if let Some((pool, origin, _)) = origins.iter().find(|(pool, ..)| {
             pool.discovery.is_none() && self.backends.iter().all(|b| b.pool.index != pool.index)
         }) {
             let error = origin.error(format_args!("pool `{}` has no backends", pool.name));
@@ -183,6 +201,12 @@ impl Resolver<'_> {
             table.tls.as_ref().map(|tls| self.connector(tls, origin)).transpose()?.map(Arc::new);
         let http_tls =
             grpc_tls.clone().filter(|_| table.tls.as_ref().is_some_and(|tls| !tls.plain_http));
+        let (mut headers, wire) = (self.headers(table.headers.as_ref())?, self.wire(name, table));
+        if self.token(table, origin)?.and_then(|it| headers.insert(AUTHORIZATION, it)).is_some() {
+            return Err(
+                origin.error("the pool has both `token_file` and an `authorization` header")
+            );
+        }
         let (name, models, is_exempt) = (name.into(), table.models.clone(), table.exempt_from_caps);
         let (discovery, gpus, scales_from_zero) = (
             self.discovery(table, origin)?,
@@ -196,7 +220,8 @@ impl Resolver<'_> {
             models,
             grpc_tls,
             http_tls,
-            headers: self.headers(table.headers.as_ref())?,
+            headers,
+            wire,
             is_exempt,
             discovery,
             gpus,
@@ -238,6 +263,7 @@ impl Resolver<'_> {
     fn add_backend(
         &mut self,
         pool: &Arc<Pool>,
+        of_pool: &file::Pool,
         table: &file::BackendTable,
         origin: &Origin,
     ) -> Result<()> {
@@ -245,7 +271,7 @@ impl Resolver<'_> {
             address if address.port() == 0 => {
                 Err(origin.error("a backend cannot have port 0").fix("Triton's gRPC port is 8001"))
             }
-            address => Ok(address),
+            address => of_pool.check_token_for(Some(address.host()), origin).map(|()| address),
         };
         let grpc = parse(&table.grpc)?;
         if let Some(twin) = self.backends.iter().find(|backend| backend.grpc == grpc) {

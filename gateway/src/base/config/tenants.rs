@@ -57,6 +57,8 @@ pub struct TenantRules {
     pub name: String,
     /// Set for a template.
     pub max_subjects: Option<usize>,
+    /// Set for a relay: how many of the names that it passes on are told apart.
+    pub max_guests: Option<usize>,
     pub spec: TenantSpec,
     models: Option<Vec<WildMatch>>,
     pub pools: Pools,
@@ -74,6 +76,7 @@ impl TenantRules {
         let (name, pools, group, hold_jobs_above) = (name.into(), Pools::ALL, None, None);
         TenantRules {
             name,
+            max_guests: None,
             group,
             hold_jobs_above,
             max_subjects,
@@ -259,17 +262,19 @@ impl Resolver<'_> {
                 "is a template, and only named tenants can have `control`",
             ),
             (
-                !is_template && table.max_subjects.is_some(),
+                !is_template && !table.relay && table.max_subjects.is_some(),
                 "has `max_subjects` without `per_subject = true`",
             ),
+            (is_template && table.relay, "is a template, and only a named tenant can be a `relay`"),
         ];
         if let Some((_, mistake)) = mistakes.iter().find(|(is_made, _)| *is_made) {
             return Err(origin.error(format_args!("tenant `{name}` {mistake}")));
         }
+        let most = table.max_subjects.map_or(1000, NonZeroU32::get) as usize;
         Ok(TenantRules {
             name: name.get_ref().clone(),
-            max_subjects: is_template
-                .then(|| table.max_subjects.map_or(1000, NonZeroU32::get) as usize),
+            max_subjects: is_template.then_some(most),
+            max_guests: table.relay.then_some(most),
             spec,
             models: table.models.as_ref().map(patterns),
             pools: match &table.pools {

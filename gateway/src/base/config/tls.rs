@@ -31,12 +31,16 @@ pub struct ClientCas {
 }
 
 impl Resolver<'_> {
-    fn watch(&self, path: &Path) -> PathBuf {
+    pub fn watch(&self, path: &Path) -> PathBuf {
         self.watched.add(self.text.beside(path))
     }
 
     fn authorities(&self, path: &Spanned<PathBuf>) -> Result<Authorities> {
-        let (file, origin) = (self.watch(path.get_ref()), self.text.origin(path.span()));
+        let origin = match path.span().is_empty() {
+            true => Origin("--backend-ca".into()),
+            false => self.text.origin(path.span()),
+        };
+        let file = self.watch(path.get_ref());
         let is_withdrawn =
             || tidegate_protos::text::read(&file).unwrap_or_default().trim().is_empty();
         let authorities = match Authorities::read(&file) {

@@ -11,6 +11,7 @@ use tidegate_protos::{
 use tokio::time::Instant;
 
 use super::Lease;
+use crate::base::{link::Unpacker, tasks::let_others_run};
 
 /// What a request costs besides its bytes: its task, its headers, and the slack of read buffers.
 const OVERHEAD: usize = 8 * 1024;
@@ -31,12 +32,47 @@ pub trait Throttle {
 
 impl Throttle for () {}
 
+#[derive(Clone, Copy)]
+pub enum Packing {
+    /// Or gzip.
+    Deflate,
+    Zstd,
+}
+
+enum Decoder {
+    Deflate(Inflater),
+    Zstd(Unpacker),
+}
+
+impl Decoder {
+    fn new(packing: Packing) -> Decoder {
+        match packing {
+            Packing::Deflate => Decoder::Deflate(Inflater::default()),
+            Packing::Zstd => Decoder::Zstd(Unpacker::default()),
+        }
+    }
+
+    fn next_slice(&mut self, input: &mut Bytes) -> Result<Option<Bytes>, InflateError> {
+        match self {
+            Decoder::Deflate(inflater) => inflater.next_slice(input),
+            Decoder::Zstd(unpacker) => unpacker.next_slice(input),
+        }
+    }
+
+    fn finish(&self) -> Result<(), InflateError> {
+        match self {
+            Decoder::Deflate(inflater) => inflater.finish(),
+            Decoder::Zstd(unpacker) => unpacker.finish(),
+        }
+    }
+}
+
 pub struct Intake {
     bytes: Rope,
     lease: Lease,
     /// The declared length, or the limit if the length is not known.
     most: usize,
-    inflater: Option<Box<Inflater>>,
+    inflater: Option<Box<Decoder>>,
     /// Bytes inflated since others last ran. Input counts too, since it may give no output.
     work: usize,
 }
@@ -47,7 +83,7 @@ impl Intake {
         lease: Lease,
         limit: usize,
         declared: Option<usize>,
-        compressed: bool,
+        packing: Option<Packing>,
     ) -> Result<Intake, Status> {
         if declared.is_some_and(|len| len > limit) {
             return Err(too_large(limit));
@@ -55,8 +91,8 @@ impl Intake {
         Ok(Intake {
             bytes: Rope::default(),
             lease,
-            most: declared.filter(|_| !compressed).unwrap_or(limit),
-            inflater: compressed.then(Box::default),
+            most: declared.filter(|_| packing.is_none()).unwrap_or(limit),
+            inflater: packing.map(|packing| Decoder::new(packing).into()),
             work: 0,
         })
     }
@@ -113,12 +149,6 @@ impl Intake {
         self.lease.settle(self.bytes.len() + OVERHEAD);
         Ok(Body { bytes: self.bytes, _lease: self.lease })
     }
-}
-
-/// A large body must not stall the thread's small ones. A bare yield would end at the next poll,
-/// and hyper polls up to 16 times in a row.
-async fn let_others_run() {
-    let _ = tokio::spawn(tokio::task::yield_now()).await;
 }
 
 fn too_large(limit: usize) -> Status {

@@ -7,5 +7,5 @@ mod outgoing;
 mod tests;
 
 pub use budget::{Account, Budget, Lease, Share};
-pub use intake::{Body, Intake, Patience, Throttle};
+pub use intake::{Body, Intake, Packing, Patience, Throttle};
 pub use outgoing::Outgoing;

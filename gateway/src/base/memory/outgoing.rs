@@ -26,6 +26,10 @@ impl Outgoing {
             bytes,
         }
     }
+
+    pub fn into_bytes(self) -> Rope {
+        self.bytes
+    }
 }
 
 impl Buf for Outgoing {

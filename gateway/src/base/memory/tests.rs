@@ -27,7 +27,7 @@ fn budget(memory: usize, message_size: usize) -> Arc<Budget> {
 async fn declaring_a_large_body_holds_little() {
     let budget = budget(512 * MIB, 256 * MIB);
     let mut intake =
-        Intake::new(budget.open_account().for_body(None), 256 * MIB, Some(256 * MIB), false)
+        Intake::new(budget.open_account().for_body(None), 256 * MIB, Some(256 * MIB), None)
             .unwrap();
     assert_eq!(budget.used(), 0);
     intake.push(vec![0; 1000].into(), &mut ()).await.unwrap();
@@ -47,7 +47,7 @@ async fn interleaved_bodies_of_many_times_the_budget_all_finish_within_it() {
         let (budget, account, chunk) =
             (budget.clone(), accounts[index % 20].clone(), chunk.clone());
         async move {
-            let mut intake = Intake::new(account.for_body(None), limit, declared, false).unwrap();
+            let mut intake = Intake::new(account.for_body(None), limit, declared, None).unwrap();
             for _ in 0..chunks.min(gives_up_at) {
                 intake.push(chunk.clone(), &mut ()).await.unwrap();
                 assert!(budget.used() <= memory + MIB, "{} bytes in use", budget.used());
@@ -66,7 +66,7 @@ async fn interleaved_bodies_of_many_times_the_budget_all_finish_within_it() {
 async fn one_connection_cannot_take_all() {
     let budget = budget(72 * MIB, 8 * MIB);
     let read = |account: &Arc<Account>| {
-        let mut intake = Intake::new(account.for_body(None), MIB, Some(MIB), false).unwrap();
+        let mut intake = Intake::new(account.for_body(None), MIB, Some(MIB), None).unwrap();
         intake.push(vec![0; MIB].into(), &mut ()).now_or_never().map(|_| intake.finish().unwrap())
     };
     let hog = budget.open_account();
@@ -80,7 +80,7 @@ async fn one_tenant_cannot_take_all_by_opening_connections() {
     let budget = budget(72 * MIB, 8 * MIB);
     let read = |share: &Arc<Share>| {
         let lease = budget.open_account().for_body(Some(share.clone()));
-        let mut intake = Intake::new(lease, MIB, Some(MIB), false).unwrap();
+        let mut intake = Intake::new(lease, MIB, Some(MIB), None).unwrap();
         intake.push(vec![0; MIB].into(), &mut ()).now_or_never().map(|_| intake.finish().unwrap())
     };
     let floods = [(); 3].map(|()| {
@@ -94,7 +94,8 @@ async fn one_tenant_cannot_take_all_by_opening_connections() {
 async fn the_limit_holds_after_inflation() {
     let account = budget(4 * MIB, MIB).open_account();
     let bomb = Encoding::Gzip.compress(vec![0; 2 * MIB].into()).unwrap();
-    let mut intake = Intake::new(account.for_body(None), MIB, Some(bomb.len()), true).unwrap();
+    let mut intake =
+        Intake::new(account.for_body(None), MIB, Some(bomb.len()), Some(Packing::Deflate)).unwrap();
     assert_eq!(intake.push(bomb.into(), &mut ()).await.unwrap_err().code, Code::RESOURCE_EXHAUSTED);
 }
 
@@ -129,7 +130,8 @@ async fn inflating_stops_for_other_tasks_however_often_it_is_polled() {
     let empty_blocks = [&[0x78, 0x01][..], &[0, 0, 0, 0xff, 0xff].repeat(20_000)].concat();
     for packed in [zeros, empty_blocks] {
         let lease = budget(16 * MIB, 8 * MIB).open_account().for_body(None);
-        let (mut intake, mut throttle) = (Intake::new(lease, 8 * MIB, None, true).unwrap(), ());
+        let (mut intake, mut throttle) =
+            (Intake::new(lease, 8 * MIB, None, Some(Packing::Deflate)).unwrap(), ());
         let mut push = std::pin::pin!(intake.push(packed.into(), &mut throttle));
         assert!((0..100).all(|_| push.as_mut().now_or_never().is_none()));
         push.await.unwrap();

@@ -40,10 +40,17 @@ impl Control {
         message: &Rope,
     ) -> Result<Reply, Status> {
         let send = |backend: Arc<Backend>| async move {
-            let (headers, framed) = (headers.clone(), frame(message.clone(), false));
+            let (headers, framed) =
+                (headers_for(&backend, caller, headers), frame(message.clone(), false));
             let reply = backend
                 .upstream
-                .unary(Rpc { path, headers, framed, reply_limit: Reply::CONTROL_LIMIT })
+                .unary(Rpc {
+                    path,
+                    headers,
+                    framed,
+                    reply_limit: Reply::CONTROL_LIMIT,
+                    cargo: None,
+                })
                 .await?;
             if reply.status.is_ok() { Ok(reply) } else { Err(reply.status) }
         };
@@ -59,7 +66,12 @@ impl Control {
         body: &Rope,
     ) -> Result<Response<Rope>, Status> {
         let send = |backend: Arc<Backend>| async move {
-            let request = http_request(method.clone(), path, headers.clone(), body.clone())?;
+            let request = http_request(
+                method.clone(),
+                path,
+                headers_for(&backend, caller, headers),
+                body.clone(),
+            )?;
             let response =
                 whole_response(backend.upstream.http(request).await?, Reply::CONTROL_LIMIT).await?;
             Some(status_of(&response)).filter(|status| !status.is_ok()).map_or(Ok(response), Err)
@@ -78,7 +90,8 @@ impl Control {
     {
         let (view, config) = (caller.view(&self.catalog), self.config.load_full());
         check_access(caller, &view, subject)?;
-        let (servers, patience) = (servers_for(&view, &config, subject), config.health.timeout);
+        let (mut servers, patience) = (servers_for(&view, &config, subject), config.health.timeout);
+        servers.retain(|backend| backend.far_gateway().is_none_or(|id| !caller.via.has(id)));
         if let Subject::Settings { is_change: false, .. } = subject {
             for backend in servers.into_iter().filter(|backend| backend.is_up()) {
                 match timeout(patience, send(backend)).await {
@@ -103,6 +116,14 @@ impl Control {
         }));
         summarise(servers.iter().map(|backend| backend.name.as_str()), results.await)
     }
+}
+
+fn headers_for(backend: &Backend, caller: &Caller, received: &HeaderMap) -> HeaderMap {
+    let mut headers = received.clone();
+    if backend.inventory().is_gateway {
+        caller.via.add_to(&mut headers);
+    }
+    headers
 }
 
 fn servers_for(view: &View, config: &Config, subject: Subject) -> Vec<Arc<Backend>> {

@@ -1,6 +1,7 @@
 //! The calls other than inference, apart from how gRPC and HTTP spell them.
 
 mod fan_out;
+mod report;
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,13 +20,13 @@ use tidegate_protos::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    base::{config::Config, live::Live, names::Version},
+    base::{config::Config, link::SERVER_NAME, live::Live, names::Version},
     calls::caller::Caller,
     services::{
         catalog::{Catalog, Holder, ModelVersion, View},
         dispatch::Dispatcher,
         statistics::Totals,
-        tenants::Tenant,
+        tenants::{Roster, Tenant},
     },
     upstream::{http_get, whole_response},
 };
@@ -37,6 +38,7 @@ pub struct Control {
     pub config: Live<Config>,
     pub catalog: Live<Catalog>,
     pub dispatcher: Arc<Dispatcher>,
+    pub roster: Arc<Roster>,
     pub totals: Arc<Totals>,
     /// Cancelled when shutdown begins.
     pub stopping: CancellationToken,
@@ -57,8 +59,8 @@ impl Control {
     /// Holds a new job's start-up call until its tenant has room, or until near the call's `timeout`.
     pub async fn await_room(&self, caller: &Caller, timeout: Option<Duration>) {
         let patience = timeout.map_or(Duration::MAX, |timeout| timeout.mul_f64(HELD_SHARE));
-        if let Some(job) = &caller.job {
-            self.stopping.run_until_cancelled(job.admitted(caller.source(), patience)).await;
+        if let Some(job) = caller.job.as_ref().filter(|_| !caller.is_link()) {
+            self.stopping.run_until_cancelled(job.admitted(caller.source, patience)).await;
         }
     }
 
@@ -80,7 +82,7 @@ impl Control {
         let working =
             extensions.into_iter().filter(|&(name, works)| works && view.has_extension(name));
         ServerMetadataResponse {
-            name: "tidegate".into(),
+            name: SERVER_NAME.into(),
             version: env!("CARGO_PKG_VERSION").into(),
             extensions: working.map(|(name, _)| name.into()).collect(),
         }
@@ -133,13 +135,12 @@ impl Control {
         let (holder, path) =
             (config_holder(&view, model)?, ModelAction::Config.path(name, model.version.as_str()));
         let ask = async {
-            whole_response(
-                holder.backend.upstream.http(http_get(&path)?).await?,
-                Reply::CONTROL_LIMIT,
-            )
-            .await
+            let mut request = http_get(&path)?;
+            caller.via.add_to(request.headers_mut());
+            whole_response(holder.backend.upstream.http(request).await?, Reply::CONTROL_LIMIT).await
         };
         if holder.backend.is_up()
+            && caller.via.avoids(&holder.path)
             && let Ok(Ok(response)) = tokio::time::timeout(patience, ask).await
             && response.status().is_success()
         {
@@ -169,7 +170,9 @@ impl Control {
                 Some(_) => format!("requested model version is not available for model '{name}'"),
             }));
         }
-        Ok(ModelStatisticsResponse { model_stats: self.totals.fresh(&models, view.pools).await })
+        Ok(ModelStatisticsResponse {
+            model_stats: self.totals.fresh(&models, view.pools, !caller.via.0.is_empty()).await,
+        })
     }
 
     /// Lists only what can be served, since CMS jobs read the names alone.

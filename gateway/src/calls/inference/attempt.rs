@@ -2,17 +2,24 @@
 
 use std::{sync::Arc, time::Duration};
 
+use http::HeaderMap;
 use tidegate_protos::{Code, Status, grpc::CallError};
 use tidegate_scheduler::{Health, Outcome, PermitId};
 use tokio::time::Instant;
 
-use crate::services::{
-    catalog::{Holder, ModelVersion},
-    dispatch::{Change, Dispatcher},
+use super::route::Route;
+use crate::{
+    base::link::LOOP,
+    services::{
+        catalog::{Holder, ModelVersion},
+        dispatch::{Change, Dispatcher},
+    },
 };
 
 /// Triton puts this, a name and `', ` before the error of an ensemble's part.
 const IN_ENSEMBLE: &str = "in ensemble '";
+
+pub const POISON: &str = "seems to crash servers: two died with it, so it is not tried again";
 
 /// After these a process can make no further use of CUDA, says NVIDIA's reference of `cudaError`.
 const STICKY_ERRORS: [&str; 14] = [
@@ -62,16 +69,29 @@ pub trait Exchange: Send + Sync + 'static {
     }
 }
 
-/// One attempt's destination. It has no deadline: one that passes inside Triton can crash it.
+/// One attempt's destination. Triton gets no deadline: one that passes inside it can crash it.
 pub struct Leg {
     pub model: Arc<ModelVersion>,
     pub holder: Arc<Holder>,
     pub permit: PermitId,
+    pub route: Route,
     /// What remains of Triton's `timeout` parameter, in microseconds.
     pub queue_timeout: Option<u64>,
     pub reply_limit: usize,
     /// How long the server has to show that it lives.
     pub probe_timeout: Duration,
+}
+
+impl Leg {
+    pub fn version(&self) -> &str {
+        if self.route.leaves_version_open { "" } else { self.model.version.as_str() }
+    }
+
+    pub fn headers(&self, received: &HeaderMap) -> HeaderMap {
+        let mut headers = received.clone();
+        self.route.headers.iter().for_each(|(name, value)| _ = headers.insert(name, value.clone()));
+        headers
+    }
 }
 
 /// How a server's reply ended.
@@ -100,6 +120,12 @@ pub async fn attempt<E: Exchange>(
     let is_down = || backend.upstream.is_down(leg.probe_timeout);
     let failed =
         |outcome, status| Attempted { reply: Err(status), outcome: Some(outcome), error: None };
+    if leg.route.is_loop {
+        return failed(
+            Outcome::Declined,
+            Status::unknown_model(Code::UNAVAILABLE, &leg.model.name, LOOP),
+        );
+    }
     let mut result = match on_trial && is_down().await {
         true => Err(CallError::Unsent("it is down".into())),
         false => exchange.send(&leg).await,
@@ -129,6 +155,7 @@ pub async fn attempt<E: Exchange>(
                 {
                     Outcome::Invalid
                 }
+                outcome if leg.holder.is_gateway => from_gateway(outcome, &status),
                 outcome => outcome,
             };
             if outcome == Outcome::Declined {
@@ -152,6 +179,10 @@ pub async fn attempt<E: Exchange>(
     let (outcome, what) = match (&error, down) {
         (CallError::Unsent(_), true) => (Outcome::Unreachable, "could not be sent"),
         (CallError::Unsent(_), false) => (Outcome::Declined, "could not be sent"),
+        // No request crashes a gateway, so none is a suspect.
+        (_, true) if leg.holder.is_gateway => {
+            (Outcome::Broken, "may have run, and its gateway was lost")
+        }
         (_, true) => (Outcome::Crashed, "may have run, and its server was lost"),
         (_, false) => (Outcome::Broken, "may have run, and its connection was lost"),
     };
@@ -159,6 +190,17 @@ pub async fn attempt<E: Exchange>(
         outcome,
         Status::unavailable(format!("the request to model '{}' {what}: {error}", leg.model.name)),
     )
+}
+
+/// A gateway has dealt with its own servers' faults. What it still passes on is the request's.
+fn from_gateway(outcome: Outcome, status: &Status) -> Outcome {
+    match outcome {
+        Outcome::Fatal | Outcome::WorkerCrashed => Outcome::Invalid,
+        Outcome::Failed if status.message.ends_with(POISON) => Outcome::Invalid,
+        // The link's credential is at fault, and another pool may do.
+        _ if status.code == Code::UNAUTHENTICATED => Outcome::Failed,
+        _ => outcome,
+    }
 }
 
 /// Triton uses UNAVAILABLE for many things, and streams carry no code at all, so the text decides.

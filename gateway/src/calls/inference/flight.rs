@@ -16,9 +16,11 @@ use tokio::time::{Instant, sleep_until};
 use super::{
     Inference,
     attempt::{Attempted, Exchange, Leg, attempt},
+    route::Origin,
 };
 use crate::{
     base::memory::Account,
+    calls::caller::Caller,
     services::{
         catalog::{Holder, ModelVersion},
         dispatch::{Mailbox, Notice},
@@ -32,6 +34,9 @@ use crate::{
 pub struct Flight<E: Exchange> {
     bill: Arc<Bill>,
     exchange: Arc<E>,
+    origin: Origin,
+    /// A far gateway is told when its client goes, unless that would lose a sequence.
+    is_step: bool,
     id: RequestId,
     /// `None` only while dropping.
     running: Option<Running<E::Reply>>,
@@ -149,15 +154,17 @@ fn permit(bill: &Arc<Bill>, dispatch: Dispatch, holder: Arc<Holder>) -> Permit {
 impl<E: Exchange> Flight<E> {
     pub fn new(
         inference: &Arc<Inference>,
-        tenant: &Arc<Tenant>,
+        caller: &Caller,
         model: Arc<ModelVersion>,
         request: Request,
         exchange: Arc<E>,
     ) -> Self {
+        let (origin, is_step) = (Origin::of(caller), request.step.is_some());
         let (id, notices) = inference.dispatcher.submit(request);
         let running = Some(Running { notices, attempts: SmallVec::new() });
-        let bill = Arc::new(Bill { inference: inference.clone(), tenant: tenant.clone(), model });
-        Flight { bill, exchange, id, running, answering: None, is_closed: false }
+        let bill =
+            Arc::new(Bill { inference: inference.clone(), tenant: caller.tenant.clone(), model });
+        Flight { bill, exchange, origin, is_step, id, running, answering: None, is_closed: false }
     }
 
     fn running(&mut self) -> &mut Running<E::Reply> {
@@ -234,6 +241,12 @@ impl<E: Exchange> Flight<E> {
             model: self.bill.model.clone(),
             holder: permit.holder.clone(),
             permit: permit.id,
+            route: self.origin.route(
+                &self.bill.inference.dispatcher,
+                permit.id,
+                &permit.holder,
+                record,
+            ),
             // Zero would mean no limit.
             queue_timeout: record
                 .queue_timeout()
@@ -283,10 +296,14 @@ impl<E: Exchange> Drop for Flight<E> {
             return running.clear_notices(&self.bill);
         }
         let (dispatcher, id) = (self.bill.inference.dispatcher.clone(), self.id);
+        let runs_on = |attempt: &Attempt<_>| {
+            !E::CANCELS && (self.is_step || !attempt.permit.holder.is_link())
+        };
         let runtime = tokio::runtime::Handle::try_current()
             .ok()
-            .filter(|_| !E::CANCELS && !running.attempts.is_empty());
+            .filter(|_| running.attempts.iter().any(runs_on));
         dispatcher.withdraw(id, runtime.is_none());
+        running.attempts.retain(|attempt| runs_on(attempt));
         running.clear_notices(&self.bill);
         if let Some(runtime) = runtime {
             runtime.spawn(async move {

@@ -57,7 +57,7 @@ impl Outbound {
         let changes = ModelInferRequest {
             // The server then runs what was authorised, however the name was spelt.
             model_name: leg.model.name.clone(),
-            model_version: leg.model.version.to_string(),
+            model_version: leg.version().into(),
             parameters: timeout
                 .map(|timeout| ("timeout".into(), timeout))
                 .into_iter()
@@ -69,7 +69,8 @@ impl Outbound {
         message.push(changes.encode_to_vec().into());
         Rpc {
             path,
-            headers: self.headers.clone(),
+            headers: leg.headers(&self.headers),
+            cargo: leg.route.cargo.clone(),
             framed: frame(message, false),
             reply_limit: leg.reply_limit,
         }
@@ -121,9 +122,10 @@ impl Inference {
         let Handled { reply, record, .. } =
             self.serve(&caller, job, Outbound::new(headers, body, alias)).await;
         let mut reply = reply.unwrap_or_else(|failure| failure.status.into());
-        if let Some(timing) = record.server_timing() {
+        if let Some(timing) = record.server_timing(Some(&mut reply.trailers)) {
             reply.trailers.append(SERVER_TIMING, timing);
         }
+        reply.framed = caller.pack(&record.job.head.model, reply.framed).await;
         Ok(reply)
     }
 }

@@ -86,8 +86,11 @@ impl<const GENERATES: bool> Exchange for Outbound<GENERATES> {
             // What remains has no more digits, so padding keeps every offset as it was.
             body.replace(at.clone(), format!("{micros:width$}", width = at.len()).into());
         }
-        let path = self.action.path(&leg.model.name, leg.model.version.as_str());
-        let request = http_request(Method::POST, &path, self.headers.clone(), body)?;
+        let path = self.action.path(&leg.model.name, leg.version());
+        let mut request = http_request(Method::POST, &path, leg.headers(&self.headers), body)?;
+        if let Some(cargo) = &leg.route.cargo {
+            request.extensions_mut().insert(cargo.clone());
+        }
         let mut call = leg.holder.backend.upstream.http(request).await?;
         if self.action == ModelAction::GenerateStream && call.status().is_success() {
             let first = call.body_mut().try_next().await?.unwrap_or_default();
@@ -168,8 +171,11 @@ impl Inference {
         outbound: Outbound<GENERATES>,
     ) -> Timed {
         let alias = outbound.alias.clone();
-        let Handled { reply, record, flight } = self.serve(caller, job, outbound).await;
-        let timing = record.server_timing();
+        let Handled { mut reply, record, flight } = self.serve(caller, job, outbound).await;
+        let timing = record.server_timing(reply.as_mut().ok().map(|answer| match answer {
+            Answer::Whole(response) => response.headers_mut(),
+            Answer::Events(_, response) => response.headers_mut(),
+        }));
         let response = reply.map_err(|failure| failure.status).map(|answer| match answer {
             Answer::Whole(response) => response.map(Payload::Whole),
             Answer::Events(first, response) => {

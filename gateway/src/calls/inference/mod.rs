@@ -8,6 +8,7 @@ mod http;
 mod pipes;
 mod refusal;
 mod request;
+mod route;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -25,8 +26,9 @@ pub use self::{
     stream::{Order, Position, StreamRequest},
 };
 use tidegate_protos::{Status, scan::RequestHead};
-use tidegate_scheduler::{Refusal, Request};
+use tidegate_scheduler::{Pools, Refusal, Request};
 
+pub use crate::services::records::SERVER_TIMING;
 use crate::{
     base::{config::Config, live::Live, names::Fate},
     calls::{caller::Caller, control::no_shared_memory},
@@ -41,8 +43,6 @@ use crate::{
 
 /// How often a request looks its model up again because the version has gone meanwhile.
 const LOOKUPS: u32 = 4;
-
-pub const SERVER_TIMING: ::http::HeaderName = ::http::HeaderName::from_static("server-timing");
 
 pub struct Inference {
     pub config: Live<Config>,
@@ -84,13 +84,19 @@ impl Inference {
         let mut record = Record::new(self.recorder.clone(), caller.tenant.clone(), job);
         let (exchange, mut lookups) = (Arc::new(exchange), 0);
         let (reply, flight) = loop {
-            let model = match self.admit(caller, &record.job.head) {
-                Ok(model) => model,
+            let (model, pools) = match self.admit(caller, &record.job.head) {
+                Ok(admitted) => admitted,
                 Err(status) => break (Err(Failure { status, is_admitted: false }), None),
             };
             record.model = Some(model.clone());
-            let request =
-                request::describe(caller, &model, &record, &self.dispatcher, exchange.stream());
+            let request = request::describe(
+                caller,
+                &model,
+                pools,
+                &record,
+                &self.dispatcher,
+                exchange.stream(),
+            );
             // A client that takes no replies gets no more of them. Steps must not be reordered.
             let reader = request.step.is_none().then_some(&*caller.account);
             if reader.is_some_and(|account| account.is_clogged() || exchange.is_held_back())
@@ -100,12 +106,18 @@ impl Inference {
             }
             let (flight, landing) = match &self.replicas {
                 Some(replicas) if request.step.is_some() => {
-                    Box::pin(self.fly_shared_step(replicas, model, request, &exchange, &mut record))
-                        .await
+                    Box::pin(self.fly_shared_step(
+                        replicas,
+                        caller,
+                        model,
+                        request,
+                        &exchange,
+                        &mut record,
+                    ))
+                    .await
                 }
                 _ => {
-                    let mut flight =
-                        Flight::new(self, &record.tenant, model, request, exchange.clone());
+                    let mut flight = Flight::new(self, caller, model, request, exchange.clone());
                     let landing = flight.land(&mut record, reader).await;
                     (flight, landing)
                 }
@@ -130,15 +142,21 @@ impl Inference {
         Handled { reply, record, flight }
     }
 
-    fn admit(&self, caller: &Caller, head: &RequestHead) -> Result<Arc<ModelVersion>, Status> {
-        let model = caller.view(&self.catalog).resolve(&head.model, &head.version)?.clone();
-        if head.uses_shared_memory { Err(no_shared_memory()) } else { Ok(model) }
+    fn admit(
+        &self,
+        caller: &Caller,
+        head: &RequestHead,
+    ) -> Result<(Arc<ModelVersion>, Pools), Status> {
+        let view = caller.view(&self.catalog);
+        let model = view.resolve(&head.model, &head.version)?.clone();
+        if head.uses_shared_memory { Err(no_shared_memory()) } else { Ok((model, view.pools)) }
     }
 
     /// A sequence's other steps may come to other replicas, which must learn where it lives.
     async fn fly_shared_step<E: Exchange>(
         self: &Arc<Self>,
         replicas: &Replicas,
+        caller: &Caller,
         model: Arc<ModelVersion>,
         request: Request,
         exchange: &Arc<E>,
@@ -146,8 +164,7 @@ impl Inference {
     ) -> (Flight<E>, Landing<E::Reply>) {
         let step = request.step.clone().expect("only steps come here");
         let (in_order, is_pinned) = replicas.before_step(&model, &step).await;
-        let mut flight =
-            Flight::new(self, &record.tenant, model.clone(), request, exchange.clone());
+        let mut flight = Flight::new(self, caller, model.clone(), request, exchange.clone());
         drop(in_order);
         let landing = flight.land(record, None).await;
         if let Some((holder, _)) = &record.attempt {

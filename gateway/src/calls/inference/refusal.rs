@@ -1,9 +1,9 @@
 //! Why the gateway gave a request up, in words that its client can act on.
 
 use tidegate_protos::{Code, Status, grpc::CallError};
-use tidegate_scheduler::{Refusal, Wait};
+use tidegate_scheduler::Refusal;
 
-use super::Inference;
+use super::{Inference, attempt::POISON};
 use crate::services::{records::Record, tenants::tenant_removed};
 
 pub fn lost_in_mid_reply(error: &CallError) -> Status {
@@ -46,12 +46,9 @@ impl Inference {
                  and not even the fastest server could now finish it in time"
                 ),
             ),
-            Refusal::Poison => Status::new(
-                Code::INTERNAL,
-                format!(
-                    "the request to model '{model}' seems to crash servers: two died with it, so it is not tried again"
-                ),
-            ),
+            Refusal::Poison => {
+                Status::new(Code::INTERNAL, format!("the request to model '{model}' {POISON}"))
+            }
             Refusal::SequenceLost => Status::unavailable(format!(
                 "the server that held sequence {sequence} of model '{model}' was lost, and its state with it; start the sequence again"
             )),
@@ -71,34 +68,21 @@ impl Inference {
             Refusal::QueueTimeout => (Code::UNAVAILABLE, "Request timeout expired"),
             _ => return None,
         };
-        let tenant = &record.tenant;
-        let limit = match record.waited_for? {
-            Wait::Cap => {
-                let status = self.dispatcher.tenant(tenant.id);
-                format!(
-                    "is at its cap of {} GPUs (using {:.2})",
-                    self.roster.spec(tenant).cap?,
-                    status.gpus
-                )
-            }
-            Wait::GroupCap => {
-                let group = self.roster.group_of(tenant)?;
-                format!(
-                    "is in group '{}', which is at its cap of {} GPUs",
-                    group.name, group.spec.cap?
-                )
-            }
-            Wait::SpareCapacity => {
-                "is opportunistic, and other tenants have kept the GPUs busy".into()
-            }
-            _ => return None,
-        };
-        let (tenant, model) = (&tenant.name, &record.job.head.model);
+        let own =
+            record.waited_for.and_then(|wait| self.roster.describe_limit(&record.tenant, wait));
+        let (limit, model) = (own.or_else(|| far_limit(record))?, &record.job.head.model);
         Some(Status::new(
             code,
-            format!(
-                "{start}: tenant '{tenant}' {limit}, and the request to model '{model}' waited {waited:.3} s"
-            ),
+            format!("{start}: {limit}, and the request to model '{model}' waited {waited:.3} s"),
         ))
     }
+}
+
+/// What a gateway that holds the model says of its limits.
+fn far_limit(record: &Record) -> Option<String> {
+    record.model.as_ref()?.holders.iter().filter(|holder| holder.is_link()).find_map(|holder| {
+        let limit =
+            Some(holder.backend.upstream.link()?.state().limit).filter(|it| !it.is_empty())?;
+        Some(format!("beyond pool '{}', {limit}", holder.pool.name))
+    })
 }

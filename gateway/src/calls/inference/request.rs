@@ -12,6 +12,7 @@ use crate::{
 pub fn describe(
     caller: &Caller,
     model: &ModelVersion,
+    reachable: Pools,
     record: &Record,
     dispatcher: &Dispatcher,
     stream: Option<u64>,
@@ -41,24 +42,20 @@ pub fn describe(
         rows,
         size: if model.has_variable_shapes { head.elements as f64 } else { rows.into() },
         tenant: caller.tenant.id,
-        caller: caller.source(),
+        caller: caller.source,
         job: caller.job.as_ref().map(|job| job.id).unwrap_or_default(),
         priority: priority.or(model.description().default_priority()).unwrap_or(u64::MAX),
         start_by: record.queue_timeout().map(|timeout| dispatcher.time(record.arrived) + timeout),
         finish_by: record.job.timeout.map(|timeout| dispatcher.time(record.job.began) + timeout),
-        affinity: combine(
-            model.rule.affinity,
-            caller.endpoint.load().affinity,
-            caller.tenant.rules.load().pools,
-        ),
+        affinity: combine(model.rule.affinity, caller.endpoint.load().affinity, reachable),
         repeatable: model.rule.retry_executed,
         step,
     }
 }
 
 /// All confinements hold. Preferences are joined where they agree, and else the model's wins.
-fn combine(model: Affinity, endpoint: Affinity, tenant: Pools) -> Affinity {
-    let allowed = (model.allowed & endpoint.allowed & tenant).0;
+fn combine(model: Affinity, endpoint: Affinity, reachable: Pools) -> Affinity {
+    let allowed = (model.allowed & endpoint.allowed & reachable).0;
     let choices =
         [model.preferred.0 & endpoint.preferred.0, model.preferred.0, endpoint.preferred.0];
     let preferred = choices.into_iter().find(|pools| pools & allowed != 0).unwrap_or(allowed);

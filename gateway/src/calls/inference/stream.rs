@@ -97,7 +97,9 @@ impl Inference {
         let ordinary =
             Ordinary { outbound: request.outbound, position, dispatcher: self.dispatcher.clone() };
         let Handled { reply, record, .. } = self.serve(&call.caller, request.job, ordinary).await;
-        reply.flatten().or_else(|failure| error_reply(call, &record.job.head, failure))
+        let framed =
+            reply.flatten().or_else(|failure| error_reply(call, &record.job.head, failure))?;
+        Ok(call.caller.pack(&record.job.head.model, framed).await)
     }
 
     /// Gives `write` each reply but the last as it comes.
@@ -112,7 +114,8 @@ impl Inference {
             self.serve(&call.caller, request.job, Decoupled(request.outbound)).await;
         let failure = match (reply, flight) {
             (Ok(Opening::Open(first, mut replies)), Some(mut flight)) => {
-                write(first);
+                let model = record.job.head.model.clone();
+                write(call.caller.pack(&model, first).await);
                 let mut relayed = 0;
                 let rest = async {
                     loop {
@@ -121,7 +124,9 @@ impl Inference {
                             Streamed::End(end) => return Ok(end.status),
                         };
                         relayed += message.len();
-                        write(frame(restored(&alias, message), false));
+                        write(
+                            call.caller.pack(&model, frame(restored(&alias, message), false)).await,
+                        );
                         call.caller.account.unclogged().await;
                     }
                 };

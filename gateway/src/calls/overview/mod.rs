@@ -4,8 +4,8 @@ mod rows;
 
 use std::{collections::HashMap, sync::Arc};
 
-pub use rows::{BackendRow, GatewayStatus, GroupRow, TenantRow};
-use rows::{LaneRow, ModelRow, PoolRow};
+pub use rows::{BackendRow, GatewayStatus, GroupRow, LinkRow, TenantRow};
+use rows::{LaneRow, ModelRow, PoolRow, Traffic};
 use tidegate_scheduler::{Health, PoolStatus, Soundness, TenantStatus};
 
 use crate::{
@@ -35,6 +35,31 @@ pub struct Overview {
     pub fleet: Arc<Fleet>,
     pub replicas: Option<Arc<Replicas>>,
     pub warnings: Warnings,
+}
+
+pub fn link_row(backend: &Backend) -> Option<LinkRow> {
+    let is_gateway = backend.far_gateway().is_some();
+    let bandwidth_bytes_per_second = backend.pool().wire.as_ref().map(|wire| wire.bytes_per_second);
+    let state = backend
+        .upstream
+        .link()
+        .filter(|_| is_gateway || bandwidth_bytes_per_second.is_some())?
+        .state();
+    let [sent, received] = [0, 1].map(|way| Traffic {
+        bytes: if is_gateway { state.plain_bytes[way] } else { state.wire_bytes[way] },
+        wire_bytes: state.wire_bytes[way],
+        wire_bytes_per_second: state.wire_bytes_per_second[way],
+    });
+    let [round_trip_seconds, far_wait_seconds] =
+        [state.round_trip, state.wait].map(|it| it.as_secs_f64());
+    Some(LinkRow {
+        is_gateway,
+        round_trip_seconds,
+        far_wait_seconds,
+        sent,
+        received,
+        bandwidth_bytes_per_second,
+    })
 }
 
 impl Overview {
@@ -137,6 +162,7 @@ impl Overview {
                 in_flight: load.in_flight,
                 gpus_in_use: load.gpus_in_use,
                 models: lanes.remove(&backend.id).unwrap_or_default(),
+                link: link_row(backend),
             }
         });
         rows.collect()

@@ -32,6 +32,28 @@ pub struct BackendRow {
     pub gpus_in_use: f64,
     #[serde(default)]
     pub models: Vec<LaneRow>,
+    /// Set for a linked gateway, and in a pool with a bandwidth.
+    #[serde(default)]
+    pub link: Option<LinkRow>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct LinkRow {
+    pub is_gateway: bool,
+    pub round_trip_seconds: f64,
+    pub far_wait_seconds: f64,
+    pub sent: Traffic,
+    pub received: Traffic,
+    /// The pool's.
+    pub bandwidth_bytes_per_second: Option<f64>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Traffic {
+    /// Before compression.
+    pub bytes: u64,
+    pub wire_bytes: u64,
+    pub wire_bytes_per_second: f64,
 }
 
 #[derive(Deserialize, Serialize)]

@@ -19,7 +19,7 @@ use crate::{
     },
     calls::{
         caller::Caller,
-        overview::{Overview, TenantRow},
+        overview::{Overview, TenantRow, link_row},
     },
     services::{
         discovery::Discoveries,
@@ -76,6 +76,7 @@ impl Scraper {
         let series = self.metrics.series();
         self.add_state(&series);
         self.add_pools(&series);
+        self.add_links(&series);
         self.add_tenants(&series);
         self.add_warnings(&series);
         series.to_text() + &self.pages.read(&self.overview.catalog, summed.as_ref()).await
@@ -130,6 +131,33 @@ impl Scraper {
         if let Some(replicas) = &self.overview.replicas {
             series.gauge("replicas", "Replicas, as last known.", &[])(&[], replicas.count() as f64);
             series.gauge("valkey_up", "Whether Valkey answers.", &[])(&[], flag(replicas.is_up()));
+        }
+    }
+
+    fn add_links(&self, series: &Series) {
+        let (of_link, of_way) = (["pool", "backend"], ["pool", "backend", "direction"]);
+        let round_trip =
+            series.gauge("link_round_trip_seconds", "The least of recent probes.", &of_link);
+        let wait = series.gauge(
+            "link_far_wait_seconds",
+            "How long requests wait at the far gateway.",
+            &of_link,
+        );
+        let plain = series.counter("link_bytes_total", "Bytes before compression.", &of_way);
+        let wire = series.counter("link_wire_bytes_total", "Bytes on the wire.", &of_way);
+        let cap =
+            series.gauge("pool_bandwidth_bytes_per_second", "The pool's bandwidth.", &["pool"]);
+        for backend in &self.overview.catalog.load().backends {
+            let (Some(link), pool) = (link_row(backend), backend.pool()) else { continue };
+            round_trip(&[&pool.name, &backend.name], link.round_trip_seconds);
+            wait(&[&pool.name, &backend.name], link.far_wait_seconds);
+            for (direction, traffic) in [("sent", link.sent), ("received", link.received)] {
+                plain(&[&pool.name, &backend.name, direction], traffic.bytes as f64);
+                wire(&[&pool.name, &backend.name, direction], traffic.wire_bytes as f64);
+            }
+        }
+        for pool in &self.overview.config.load().pools {
+            pool.wire.iter().for_each(|wire| cap(&[&pool.name], wire.bytes_per_second));
         }
     }
 

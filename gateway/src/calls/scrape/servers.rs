@@ -35,7 +35,8 @@ impl Pages {
         let collected = &mut *self.0.lock().await;
         if collected.began <= asked {
             let (began, catalog) = (Instant::now(), catalog.load_full());
-            let up = catalog.backends.iter().filter(|backend| backend.is_up());
+            // A linked gateway's servers are on its own page, and it may be reading ours.
+            let up = catalog.backends.iter().filter(|it| it.is_up() && it.far_gateway().is_none());
             let pages = join_all(up.map(|backend| fetch(backend))).await;
             (collected.began, collected.merged) = (Some(began), Merged::default());
             collected.sums.make_room(&catalog);

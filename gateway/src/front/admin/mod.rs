@@ -160,7 +160,9 @@ impl AdminApi {
             (method @ ("PATCH" | "DELETE"), ["v1", kind @ ("tenants" | "groups"), name]) => {
                 let mut changed = None;
                 if method == "PATCH" {
-                    let body = rest::read(caller, &head.headers, body).await.map_err(invalid)?;
+                    let body = rest::read(caller, &head.headers, rest::Source::Socket(body))
+                        .await
+                        .map_err(invalid)?;
                     changed =
                         Some(serde_json::from_slice(&body.bytes.to_bytes()).map_err(invalid)?);
                 }

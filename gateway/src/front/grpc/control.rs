@@ -25,7 +25,9 @@ pub async fn serve(
     mut writer: Writer,
 ) {
     let work = async {
-        answer(control, &call, path, &reader.only_message(&call.caller).await?.bytes).await
+        let reply =
+            answer(control, &call, path, &reader.only_message(&call.caller).await?.bytes).await?;
+        Ok::<_, Status>(Reply { framed: call.caller.pack(path, reply.framed).await, ..reply })
     };
     if let Some(reply) = writer.unless_cancelled(work).await {
         writer.reply(reply.unwrap_or_else(Reply::from));

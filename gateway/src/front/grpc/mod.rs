@@ -3,6 +3,7 @@
 
 mod control;
 mod flow;
+mod link;
 mod reader;
 mod reflection;
 mod stream;
@@ -24,7 +25,11 @@ use tokio::time::Instant;
 use writer::Writer;
 
 use crate::{
-    base::{memory::Outgoing, secrets::Credential},
+    base::{
+        link::{HELLO, Papers, REPORT, TUNNEL},
+        memory::Outgoing,
+        secrets::Credential,
+    },
     calls::{caller::Connection, inference::GrpcCall},
     front::api::{Api, Io},
 };
@@ -95,14 +100,16 @@ async fn answer(
     let mut headers = head.headers;
     let (writer, credential) =
         (Writer::new(respond, &peer.stranger.account), Credential::take(&mut headers));
+    let papers = Papers::take(&mut headers);
     let admitted = match (&peer.refusal, head.uri.path()) {
         (Some(refusal), _) => Err(refusal.clone()),
         (None, method!("ServerLive") | method!("ServerReady") | control::HEALTH_CHECK) => {
             Ok(peer.stranger.clone())
         }
-        (None, _) => {
-            peer.identify(&credential).await.inspect(|caller| flow.charge_to(&caller.tenant.memory))
-        }
+        (None, _) => peer
+            .admit(&credential, papers)
+            .await
+            .inspect(|caller| flow.charge_to(&caller.tenant.memory)),
     };
     let (caller, reader) =
         match admitted.and_then(|caller| Ok((caller, Reader::new(body, flow, &headers)?))) {
@@ -123,6 +130,9 @@ async fn answer(
         | "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo" => {
             Box::pin(reflection::serve(&api, call, reader, writer)).await
         }
+        HELLO => Box::pin(link::greet(&peer, call, reader, writer)).await,
+        REPORT => Box::pin(link::report(&api.control, call, writer)).await,
+        TUNNEL => Box::pin(link::tunnel(&api, call, reader, writer)).await,
         path => Box::pin(control::serve(&api.control, call, path, reader, writer)).await,
     }
 }

@@ -11,7 +11,10 @@ use tidegate_protos::{
 
 use super::flow::{Activity, Flow};
 use crate::{
-    base::memory::{Body, Patience, Throttle},
+    base::{
+        link,
+        memory::{Body, Packing, Patience, Throttle},
+    },
     calls::caller::Caller,
 };
 
@@ -20,7 +23,7 @@ pub struct Reader {
     body: RecvStream,
     /// Taken from the connection and not yet part of a message. It still occupies the window.
     unread: Bytes,
-    has_encoding: bool,
+    packing: Option<Packing>,
     presence: Presence,
 }
 
@@ -56,13 +59,16 @@ impl Drop for Presence {
 
 impl Reader {
     pub fn new(body: RecvStream, flow: Arc<Flow>, headers: &HeaderMap) -> Result<Reader, Status> {
-        let encoding = Encoding::from_header(headers.get(grpc::ENCODING));
-        let encoding = encoding.map_err(|error| {
+        let packing = match headers.get(grpc::ENCODING) {
+            Some(name) if name == link::ENCODING => Ok(Some(Packing::Zstd)),
+            name => Encoding::from_header(name).map(|it| it.and(Some(Packing::Deflate))),
+        };
+        let packing = packing.map_err(|error| {
             Status::new(Code::UNIMPLEMENTED, format!("{error}: use gzip or deflate"))
         })?;
         let mut presence = Presence { flow, activity: Activity::Closed };
         presence.set(Activity::Open);
-        Ok(Reader { body, unread: Bytes::new(), has_encoding: encoding.is_some(), presence })
+        Ok(Reader { body, unread: Bytes::new(), packing, presence })
     }
 
     /// The one message of a unary call.
@@ -97,14 +103,14 @@ impl Reader {
             filled += count;
         }
         let Prefix { compressed, len: mut remaining } = Prefix::parse(prefix);
-        if compressed && !self.has_encoding {
+        if compressed && self.packing.is_none() {
             return Err(Status::new(
                 Code::INTERNAL,
                 "the message is compressed, but the call has no grpc-encoding",
             ));
         }
 
-        let mut intake = caller.intake(Some(remaining), compressed)?;
+        let mut intake = caller.intake(Some(remaining), self.packing.filter(|_| compressed))?;
         let mut taken = Prefix::LEN;
         loop {
             let chunk = self.unread.split_to(self.unread.len().min(remaining));

@@ -21,7 +21,7 @@ pub async fn serve(
     mut reader: Reader,
     writer: Writer,
 ) {
-    let Some(writer) = writer.into_stream() else { return };
+    let Some(writer) = writer.into_stream(Default::default()) else { return };
     let answer_all = async {
         while let Some(body) = reader.message(&caller).await? {
             let request =

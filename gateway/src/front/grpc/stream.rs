@@ -30,7 +30,7 @@ pub async fn relay(
     reader: Reader,
     writer: Writer,
 ) {
-    let Some(writer) = writer.into_stream() else { return };
+    let Some(writer) = writer.into_stream(Default::default()) else { return };
     // Replies of several servers join one stream, which has one encoding.
     call.headers.remove(ACCEPT_ENCODING);
     let relay = Relay {
@@ -123,10 +123,7 @@ impl Relay<'_> {
 
     /// A stream may outlive its credential.
     async fn check_caller(self) -> Result<(), Status> {
-        match Arc::ptr_eq(
-            &self.peer.identify(self.credential).await?.tenant,
-            &self.call.caller.tenant,
-        ) {
+        match self.peer.identify(self.credential).await?.tenant.id == self.call.caller.tenant.id {
             true => Ok(()),
             false => Err(Status::new(
                 Code::UNAUTHENTICATED,

@@ -55,11 +55,8 @@ impl Writer {
         }
     }
 
-    pub fn into_stream(mut self) -> Option<StreamWriter> {
-        Some(StreamWriter {
-            stream: self.begin(HeaderMap::new(), false)?.into(),
-            account: self.account,
-        })
+    pub fn into_stream(mut self, headers: HeaderMap) -> Option<StreamWriter> {
+        Some(StreamWriter { stream: self.begin(headers, false)?.into(), account: self.account })
     }
 }
 

@@ -1,14 +1,13 @@
 //! The routes other than inference.
 
 use http::{Method, StatusCode, request::Parts};
-use hyper::body::Incoming;
 use serde_json::{Map, Value};
 use tidegate_protos::{
     Code, Rope, Status, json,
     rest::{ModelAction, Route, SharedMemoryAction},
 };
 
-use super::{Response, read, relay, respond, to_forward};
+use super::{Response, Source, read, relay, respond, to_forward};
 use crate::calls::{
     caller::Caller,
     control::{Control, HttpConfig, Subject, no_shared_memory, shared_memory_status},
@@ -23,7 +22,7 @@ pub async fn serve(
     caller: &Caller,
     route: Route,
     head: Parts,
-    body: &mut Incoming,
+    body: Source<'_>,
 ) -> Result<Response, Status> {
     let body = read(caller, &head.headers, body).await?;
     let (body, headers) = (&body.bytes, to_forward(head.headers));

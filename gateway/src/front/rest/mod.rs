@@ -21,7 +21,8 @@ use tokio::time::Instant;
 
 use crate::{
     base::{
-        memory::{Body, Outgoing, Patience},
+        link::Papers,
+        memory::{Body, Outgoing, Packing, Patience},
         secrets::Credential,
     },
     calls::{
@@ -32,6 +33,13 @@ use crate::{
 };
 
 pub type Response = http::Response<UnsyncBoxBody<Outgoing, Infallible>>;
+
+/// A request's body.
+pub enum Source<'a> {
+    Socket(&'a mut Incoming),
+    /// It came over a link.
+    Read(Body),
+}
 
 /// Closing on a client that is still sending would reset the connection before it reads the error.
 const LINGER: Duration = Duration::from_secs(5);
@@ -54,23 +62,34 @@ async fn route(
     body: &mut Incoming,
 ) -> Result<Response, Status> {
     let (route, credential) = (Route::parse(head.uri.path()), Credential::take(&mut head.headers));
+    let papers = Papers::take(&mut head.headers);
     let caller = match (&route, &peer.refusal) {
         (Some(Route::Live | Route::Ready), _) => peer.stranger.clone(),
         (_, Some(refusal)) => return Err(refusal.clone()),
-        _ => peer.identify(&credential).await?,
+        _ => peer.admit(&credential, papers).await?,
     };
+    serve_route(api, &caller, route, head, Source::Socket(body)).await
+}
+
+pub async fn serve_route(
+    api: &Api,
+    caller: &Caller,
+    route: Option<Route>,
+    head: Parts,
+    body: Source<'_>,
+) -> Result<Response, Status> {
     // Triton's routes take only numbers as versions. Other servers' tags are routes while they are served.
     let exists = |route: &Route| match route {
         Route::Model { name, version, .. } => {
             version.bytes().all(|byte| byte.is_ascii_digit())
-                || api.control.has_version(&caller, name, version)
+                || api.control.has_version(caller, name, version)
         }
         _ => true,
     };
     match route.filter(exists) {
-        None => Ok(failure(&caller, StatusCode::NOT_FOUND, "Not Found")),
+        None => Ok(failure(caller, StatusCode::NOT_FOUND, "Not Found")),
         Some(route) if !route.allows(&head.method) => {
-            Ok(failure(&caller, StatusCode::METHOD_NOT_ALLOWED, "Method Not Allowed"))
+            Ok(failure(caller, StatusCode::METHOD_NOT_ALLOWED, "Method Not Allowed"))
         }
         Some(Route::Model {
             name,
@@ -78,31 +97,31 @@ async fn route(
             action:
                 action @ (ModelAction::Infer | ModelAction::Generate | ModelAction::GenerateStream),
         }) => {
-            let (began, body) = (Instant::now(), read(&caller, &head.headers, body).await?);
+            let (began, body) = (Instant::now(), read(caller, &head.headers, body).await?);
             let headers = to_forward(head.headers);
-            let call = HttpCall { caller: &caller, model: name, version, action, headers, began };
+            let call = HttpCall { caller, model: name, version, action, headers, began };
             let (answer, timing) = api.inference.http(call, body).await?;
             let mut response = answer
-                .map_or_else(|status| error(&caller, &status), |response| relay(&caller, response));
+                .map_or_else(|status| error(caller, &status), |response| relay(caller, response));
             if let Some(timing) = timing {
                 response.headers_mut().append(SERVER_TIMING, timing);
             }
             Ok(response)
         }
-        Some(route) => Box::pin(control::serve(&api.control, &caller, route, head, body)).await,
+        Some(route) => Box::pin(control::serve(&api.control, caller, route, head, body)).await,
     }
 }
 
-pub async fn read(
-    caller: &Caller,
-    headers: &HeaderMap,
-    body: &mut Incoming,
-) -> Result<Body, Status> {
+pub async fn read(caller: &Caller, headers: &HeaderMap, body: Source<'_>) -> Result<Body, Status> {
+    let body = match body {
+        Source::Socket(body) => body,
+        Source::Read(body) => return Ok(body),
+    };
     let limits = caller.limits();
     let encoding = Encoding::from_header(headers.get(header::CONTENT_ENCODING));
     let encoding = encoding.map_err(|error| Status::new(Code::UNIMPLEMENTED, error.to_string()))?;
     let declared = body.size_hint().exact().map(|len| usize::try_from(len).unwrap_or(usize::MAX));
-    let mut intake = caller.intake(declared, encoding.is_some())?;
+    let mut intake = caller.intake(declared, encoding.and(Some(Packing::Deflate)))?;
     let mut patience = Patience::new(limits.slow_peer);
     while let Some(frame) = patience.wait(body.frame()).await? {
         if let Ok(chunk) = frame

@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use tidegate_scheduler::{LaneSpec, ModelId, Pools};
+use tidegate_scheduler::{Execution, LaneSpec, ModelId, Pools, SequenceSpec};
 
 use super::{Catalog, Holder, ModelVersion, election::elect};
 use crate::{
     base::{
         config::Config,
+        link,
         metrics::{LaneMetrics, Metrics},
         names::ModelKey,
     },
@@ -110,6 +111,22 @@ fn settle<'a>(
     agreed
 }
 
+/// A gateway gives one server's configuration, and has many. An old one does not say how many, so
+/// what it takes at once is learned.
+fn behind_gateway(of_one: LaneSpec, offer: Option<&link::Offer>) -> LaneSpec {
+    let slots = offer.map_or(u32::MAX, |offer| offer.sequence_slots.max(1));
+    let is_told = offer.is_some() || of_one.execution == Execution::Streaming;
+    LaneSpec {
+        // One more, for the batch that is being compressed and sent.
+        instances: offer.map_or(of_one.instances, |offer| offer.instances + 1),
+        execution: if is_told { of_one.execution } else { Execution::Opaque },
+        sequences: of_one.sequences.map(|spec| SequenceSpec { slots, ..spec }),
+        queue_limit: None,
+        most_rows: None,
+        ..of_one
+    }
+}
+
 fn model_version(
     id: ModelId,
     (name, version): ModelKey,
@@ -125,8 +142,13 @@ fn model_version(
         };
         let spec = description.lane_spec(&|part| Some(inventory.part(part)?.1));
         let spec = LaneSpec { on_cpu: inventory.is_beside_gpus(description), ..spec };
+        let far =
+            inventory.far.as_ref().and_then(|far| far.offers.get(&(name.clone(), version.clone())));
+        let (is_gateway, path) =
+            (inventory.is_gateway, far.map(|it| it.path.clone()).unwrap_or_default());
+        let spec = if is_gateway { behind_gateway(spec, far) } else { spec };
         let (backend, description) = (Arc::clone(backend), description.clone());
-        Arc::new(Holder { backend, pool, description, spec, metrics })
+        Arc::new(Holder { backend, pool, description, spec, is_gateway, path, metrics })
     });
     let (holders, rule): (Vec<_>, _) = (holders.collect(), config.rule(&name));
     let any = |holds: fn(&Holder) -> bool| holders.iter().any(|holder| holds(holder));

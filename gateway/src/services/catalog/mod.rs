@@ -16,6 +16,7 @@ pub use view::View;
 use crate::{
     base::{
         config::{ModelRule, Pool},
+        link::{GatewayId, Via},
         metrics::{LaneMetrics, ModelMetrics},
         names::{ModelKey, Version},
     },
@@ -70,10 +71,29 @@ pub struct Holder {
     pub pool: Arc<Pool>,
     pub description: Arc<Description>,
     pub spec: LaneSpec,
+    pub is_gateway: bool,
+    /// Over a link: the gateways on the way to a server. Otherwise empty.
+    pub path: Vec<GatewayId>,
     pub metrics: Arc<LaneMetrics>,
 }
 
+impl Holder {
+    pub fn is_link(&self) -> bool {
+        !self.path.is_empty()
+    }
+}
+
 impl Catalog {
+    /// Those that lead only to gateways which a call has passed.
+    pub fn pools_behind(&self, via: &Via) -> Pools {
+        let pools = |are_behind| {
+            let is_behind = |backend: &Backend| backend.far_gateway().is_some_and(|id| via.has(id));
+            let backends = self.backends.iter().filter(|backend| is_behind(backend) == are_behind);
+            Pools::of(backends.map(|backend| backend.pool().index))
+        };
+        if via.0.is_empty() { Pools::NONE } else { pools(true) & !pools(false) }
+    }
+
     /// The pause between polls of one server. In a large fleet they would rival the requests.
     pub fn stretch(&self, pause: Duration) -> Duration {
         const SERVERS_PER_PAUSE: usize = 32;

@@ -103,7 +103,7 @@ async fn a_server_that_leaves_finishes_its_work_and_counts_once_when_it_returns(
         rig.reload(&pool(servers)).await;
         sleep(SECOND).await;
         let (view, totals) = (view(&rig, 0), &rig.fronts.api.control.totals);
-        let counted = totals.fresh(&view.versions().collect::<Vec<_>>(), view.pools).await;
+        let counted = totals.fresh(&view.versions().collect::<Vec<_>>(), view.pools, false).await;
         assert!(view.catalog.leaving.is_empty());
         assert_eq!(counted[0].inference_count, expected);
     }

@@ -14,7 +14,8 @@ pub enum Change<'a> {
     Settings(Settings),
     Server(ServerId, ServerSpec),
     Health(ServerId, Health),
-    RoundTrip(ServerId, Duration),
+    /// With the wait that a far gateway reports.
+    RoundTrip(ServerId, Duration, Duration),
     RemoveServer(ServerId),
     /// Former holders stay until their server is removed, for the sequences that they finish.
     Holders(&'a ModelVersion),
@@ -68,7 +69,7 @@ impl State {
             Change::Settings(settings) => scheduler.set_settings(now, settings),
             Change::Server(id, spec) => scheduler.set_server(now, id, spec),
             Change::Health(id, health) => scheduler.handle_health(now, id, health),
-            Change::RoundTrip(id, time) => scheduler.handle_round_trip(id, time),
+            Change::RoundTrip(id, time, wait) => scheduler.handle_round_trip(id, time, wait),
             Change::RemoveServer(id) => {
                 scheduler.remove_server(now, id);
                 self.holders.values_mut().for_each(|holders| drop(holders.remove(id)));

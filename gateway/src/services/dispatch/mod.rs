@@ -21,7 +21,7 @@ use tidegate_scheduler::{
 };
 use tokio::{sync::Notify, time::Instant};
 
-use crate::services::catalog::Holder;
+use crate::{base::link::Passage, services::catalog::Holder};
 
 /// The clock wakes at least this often, so that arrivals need not wake it for the next sweep.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
@@ -90,6 +90,11 @@ impl Dispatcher {
     /// A step is on its way, on a stream that keeps its order.
     pub fn written(&self, permit: PermitId) {
         self.update(|state, now| state.scheduler.handle_written(now, permit));
+    }
+
+    /// An attempt has had its turn on its pool's wire.
+    pub fn sent(&self, permit: PermitId, Passage { seconds, has_waited }: Passage) {
+        self.update(|state, now| state.scheduler.handle_sent(now, permit, seconds, has_waited));
     }
 
     /// Returns the verdict and the GPU-seconds. If this is the last attempt of a request, and its

@@ -17,7 +17,7 @@ use crate::{
         catalog::{Catalog, Member, assemble},
         dispatch::{Change, Dispatcher},
     },
-    upstream::Backend,
+    upstream::{Backend, Inventory},
 };
 
 pub struct Lanes {
@@ -31,7 +31,23 @@ pub fn server_spec(config: &BackendConfig, reported_gpus: u32) -> ServerSpec {
         pool: config.pool.index,
         gpus: config.gpus.unwrap_or(reported_gpus),
         fixed_window: config.pool.window,
+        is_paced: config.pool.wire.is_some(),
     }
+}
+
+/// A site's GPUs may be behind several links. They count for the nearest.
+fn count_gpus(inventories: &[Arc<Inventory>]) -> Vec<u32> {
+    let sites = inventories.iter().enumerate().flat_map(|(index, inventory)| {
+        inventory.far.iter().flat_map(|far| &far.sites).map(move |site| (index, site))
+    });
+    let (mut sites, mut counted): (Vec<_>, _) = (sites.collect(), HashSet::new());
+    sites.sort_by_key(|(_, site)| site.path.len());
+    let mut gpus: Vec<_> =
+        inventories.iter().map(|it| if it.far.is_some() { 0 } else { it.gpus() }).collect();
+    for (index, site) in sites.into_iter().filter(|(_, site)| counted.insert(site.owner())) {
+        gpus[index] += site.gpus;
+    }
+    gpus
 }
 
 fn lanes_of(catalog: &Catalog) -> HashMap<(ServerId, ModelId), LaneSpec> {
@@ -58,8 +74,9 @@ impl Lanes {
     /// `leaving` may finish their work.
     pub fn publish(&mut self, config: &Config, members: &[Member], leaving: Vec<Arc<Backend>>) {
         let (dispatcher, previous) = (&self.dispatcher, self.catalog.load_full());
-        for Member { backend, .. } in members {
-            let spec = server_spec(&backend.config.load(), backend.inventory().gpus());
+        let inventories: Vec<_> = members.iter().map(|member| member.backend.inventory()).collect();
+        for (Member { backend, .. }, gpus) in members.iter().zip(count_gpus(&inventories)) {
+            let spec = server_spec(&backend.config.load(), gpus);
             dispatcher.apply(Change::Server(backend.id, spec));
         }
         let catalog =

@@ -43,7 +43,7 @@ const REVIEW_EVERY: Duration = Duration::from_millis(500);
 const REPLICA_LAG: Duration = Duration::from_secs(3);
 
 /// Makes the way to a server.
-pub type Reach = Box<dyn Fn(Live<BackendConfig>) -> Box<dyn Upstream> + Send + Sync>;
+pub type Reach = Box<dyn Fn(Live<BackendConfig>, Live<Config>) -> Box<dyn Upstream> + Send + Sync>;
 
 pub struct Fleet {
     config: Live<Config>,
@@ -161,7 +161,8 @@ impl Fleet {
             return server.backend.config.store(wanted.clone());
         }
         let id = self.dispatcher.add_server(server_spec(wanted, 1));
-        let (backend, fleet) = (Backend::new(id, wanted.clone(), &self.reach), self.clone());
+        let reach = |config| (self.reach)(config, self.config.clone());
+        let (backend, fleet) = (Backend::new(id, wanted.clone(), reach), self.clone());
         let monitor = self.monitors.start(backend.clone(), move |backend, news| match news {
             News::Probed => fleet.follow_hold(backend),
             News::ModelsChanged => fleet.publish(&mut fleet.state.lock()),

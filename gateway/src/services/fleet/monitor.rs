@@ -7,6 +7,7 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
+use tidegate_protos::{Code, Status, text::printable};
 use tidegate_scheduler::{Health, Soundness};
 use tokio::{
     sync::Notify,
@@ -16,6 +17,7 @@ use tokio::{
 use crate::{
     base::{
         config::Config,
+        link::LOOP,
         live::Live,
         tasks::{Supervisor, Task},
         warnings::{Concern, Warnings},
@@ -130,7 +132,9 @@ impl Monitors {
                     round_trips.truncate(ROUND_TRIPS - 1);
                     round_trips.push_front(round_trip);
                     let least = round_trips.iter().copied().min().unwrap_or(round_trip);
-                    self.dispatcher.apply(Change::RoundTrip(backend.id, least));
+                    let link = backend.upstream.link().inspect(|link| link.review(least));
+                    let wait = link.map(|link| link.state().wait).unwrap_or_default();
+                    self.dispatcher.apply(Change::RoundTrip(backend.id, least, wait));
                     (Health::Up, String::new())
                 }
                 Probed::Busy if backend.health() != Some(Health::Draining) => {
@@ -163,6 +167,7 @@ impl Monitors {
 
     async fn follow_models(&self, backend: &Backend, tell: &impl Fn(&Backend, News)) {
         let (mut complaint, obsolete) = (None, self.warnings.slot(Concern::Backend));
+        let refused = self.warnings.slot(Concern::Backend);
         for round in 0.. {
             let began = Instant::now();
             let (health, known, is_doubted) = {
@@ -176,10 +181,11 @@ impl Monitors {
             if health == Some(Health::Up) {
                 let (pool, round) = (backend.pool(), (!is_doubted).then_some(round));
                 let read = Inventory::read(&*backend.upstream, &pool.models, &known, round);
-                let read = timeout(LISTING_TIMEOUT, read)
-                    .await
-                    .map(|read| read.map_err(|status| status.message));
-                match read.unwrap_or_else(|_| Err("it does not answer".into())) {
+                let silent = |_| Err(Status::unavailable("it does not answer"));
+                let read = timeout(LISTING_TIMEOUT, read).await.unwrap_or_else(silent);
+                refused
+                    .set(read.as_ref().err().and_then(|status| describe_refusal(backend, status)));
+                match read.map_err(|status| status.message) {
                     Ok(inventory) if inventory == *known => {}
                     Ok(inventory) => {
                         obsolete.set(inventory.obsolete_version.iter().map(|version| {
@@ -206,7 +212,8 @@ impl Monitors {
             if health.is_some() && is_doubted {
                 backend.surveyed.send_replace(Some(began));
             }
-            let rest = began.elapsed() * LISTING_REST;
+            // A gateway answers from memory, so its time is only the path's.
+            let rest = began.elapsed() * if known.far.is_some() { 1 } else { LISTING_REST };
             pause(&backend.list_now, self.interval().max(rest)).await;
         }
     }
@@ -228,6 +235,15 @@ impl Monitors {
             );
         }
     }
+}
+
+/// For what only an operator can mend.
+fn describe_refusal(backend: &Backend, status: &Status) -> Option<String> {
+    let is_lasting = [Code::UNAUTHENTICATED, Code::PERMISSION_DENIED].contains(&status.code)
+        || status.message.contains(LOOP);
+    is_lasting.then(|| {
+        format!("backend {}: it refuses this gateway: {}", backend.name, printable(&status.message))
+    })
 }
 
 fn describe_sickness(backend: &Backend, soundness: Soundness) -> Option<String> {

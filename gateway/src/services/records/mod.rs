@@ -6,7 +6,7 @@ mod trace;
 
 use std::{fmt::Write, sync::Arc, time::Duration};
 
-use http::HeaderValue;
+use http::{HeaderMap, HeaderName, HeaderValue};
 pub use spans::{Span, Spans};
 use tidegate_protos::{Code, Status, scan::RequestHead};
 use tidegate_scheduler::{Dispatch, Outcome, Wait, Way};
@@ -24,6 +24,7 @@ use crate::{
     },
 };
 
+pub const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
 const NEAR_DEADLINE: f32 = 0.8;
 
 pub struct Recorder {
@@ -127,12 +128,15 @@ impl Record {
         ((sent - self.arrived).as_secs_f64(), (now - sent).as_secs_f64())
     }
 
-    /// The value of a `server-timing` header.
-    pub fn server_timing(&self) -> Option<HeaderValue> {
+    /// The value of a `server-timing` header. It replaces a far gateway's in `received`, and counts
+    /// that one's queue as its own.
+    pub fn server_timing(&self, received: Option<&mut HeaderMap>) -> Option<HeaderValue> {
         let (holder, _) = self.attempt.as_ref()?;
+        let far = received.filter(|_| holder.is_gateway).and_then(|it| it.remove(SERVER_TIMING));
+        let (here, beyond) = self.split(Instant::now());
+        let there = far.as_ref().and_then(queue_seconds).unwrap_or(0.0).clamp(0.0, beyond);
         // Whole numbers print several times faster than fractions.
-        let [queue, backend] =
-            <[f64; 2]>::from(self.split(Instant::now())).map(|seconds| (seconds * 1e6) as u64);
+        let [queue, backend] = [here + there, beyond - there].map(|seconds| (seconds * 1e6) as u64);
         let mut text = String::with_capacity(64 + holder.pool.name.len());
         let _ = write!(
             text,
@@ -148,6 +152,11 @@ impl Record {
         value.set_sensitive(true);
         Some(value)
     }
+}
+
+fn queue_seconds(timing: &HeaderValue) -> Option<f64> {
+    let milliseconds = timing.to_str().ok()?.strip_prefix("queue;dur=")?.split(',').next()?;
+    Some(milliseconds.parse::<f64>().ok()? / 1e3).filter(|seconds| seconds.is_finite())
 }
 
 impl Drop for Record {

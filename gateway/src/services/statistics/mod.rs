@@ -44,10 +44,16 @@ pub struct Totals {
     catalog: Live<Catalog>,
     dispatcher: Arc<Dispatcher>,
     /// By model, and then by pool, since a client sees only its own pools.
-    sums: Mutex<BTreeMap<ModelKey, BTreeMap<u8, ModelStatistics>>>,
+    sums: Mutex<BTreeMap<ModelKey, BTreeMap<Source, ModelStatistics>>>,
     /// By the servers' names, since one may leave and return with its counters as they were. Each
     /// lock keeps its readings in order.
     readings: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Readings>>>>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Source {
+    pool: u8,
+    is_link: bool,
 }
 
 #[derive(Default)]
@@ -67,12 +73,17 @@ impl Totals {
     }
 
     /// An entry for each of `models`, over `pools`, at least as new as the call.
+    ///
+    /// Another gateway is told of links only for a model that has no server here, and only what is
+    /// already known. Otherwise two that name each other would count each other's work for ever.
     pub async fn fresh(
         self: &Arc<Self>,
         models: &[&Arc<ModelVersion>],
         pools: Pools,
+        is_for_gateway: bool,
     ) -> Vec<ModelStatistics> {
         let holders = models.iter().flat_map(|model| &model.holders);
+        let holders = holders.filter(|holder| !(is_for_gateway && holder.is_link()));
         let backends: BTreeMap<_, _> =
             holders.map(|holder| (holder.backend.id, &holder.backend)).collect();
         let common =
@@ -93,7 +104,8 @@ impl Totals {
             let mut entry = ModelStatistics { name, version, ..Default::default() };
             counters::add(&mut entry, &ModelStatistics::default());
             let own = sums.get(&(model.name.clone(), model.version.clone())).into_iter().flatten();
-            own.filter(|&(&pool, _)| pools.contains(pool))
+            let has_links = !is_for_gateway || model.holders.iter().all(|holder| holder.is_link());
+            own.filter(|(source, _)| pools.contains(source.pool) && (has_links || !source.is_link))
                 .for_each(|(_, sum)| counters::add(&mut entry, sum));
             entry
         });
@@ -180,7 +192,11 @@ impl Totals {
         }
         let catalog = self.catalog.load();
         for (key, model) in changes.keys().filter_map(|key| Some((key, catalog.find(key)?))) {
-            if let Some(executed) = ensemble::executed(&inventory, &changes, key) {
+            if let Some(mut executed) = ensemble::executed(&inventory, &changes, key) {
+                // The rest of a request's time would be taken for the path, and is the gateway's queue.
+                if inventory.is_gateway {
+                    (executed.requests, executed.request_seconds) = (0, 0.0);
+                }
                 self.dispatcher.apply(Change::Reading(backend.id, model.id, &executed));
             }
         }
@@ -200,7 +216,9 @@ impl Totals {
             let catalog = self.catalog.load();
             sums.retain(|key, _| catalog.find(key).is_some());
         }
-        let sum = sums.entry(key.clone()).or_default().entry(backend.pool().index).or_default();
+        let source =
+            Source { pool: backend.pool().index, is_link: backend.far_gateway().is_some() };
+        let sum = sums.entry(key.clone()).or_default().entry(source).or_default();
         counters::add(sum, change.as_ref().unwrap_or(reading));
 
         // A model's first execution is its warm-up, and says nothing about its speed.

@@ -1,6 +1,7 @@
 //! The tenants and groups that exist now, with the limits that hold for them.
 
 mod alias;
+mod guests;
 mod overrides;
 mod seats;
 mod usage;
@@ -13,7 +14,7 @@ pub use overrides::{Override, Overrides};
 use parking_lot::Mutex;
 pub use seats::{Occupant, Seat, Seats};
 use tidegate_protos::Status;
-use tidegate_scheduler::{Membership, NodeId, TenantId, TenantSpec};
+use tidegate_scheduler::{Membership, NodeId, TenantId, TenantSpec, Wait};
 use tokio::time::Instant;
 pub use usage::{Ledger, Usage, UsageRow, add_growth};
 
@@ -30,14 +31,15 @@ use crate::{
 };
 
 pub struct Tenant {
-    /// `TEMPLATE:SUBJECT` for a template's.
+    /// `TEMPLATE:SUBJECT` for a template's, and `RELAY/NAME` for a relay's guest.
     pub name: String,
     pub id: TenantId,
     /// Follows reloads.
-    pub rules: ArcSwap<TenantRules>,
+    pub rules: Arc<ArcSwap<TenantRules>>,
     /// `None` for the anonymous tenant, which has nobody to be kept apart from.
     pub memory: Option<Arc<Share>>,
     usage: usage::Cache,
+    guests: Mutex<guests::Guests>,
     last_seen: Mutex<Instant>,
 }
 
@@ -47,9 +49,10 @@ impl Tenant {
         Arc::new(Tenant {
             name,
             id,
-            rules: rules.into(),
+            rules: Arc::new(rules.into()),
             memory,
             usage: Default::default(),
+            guests: Default::default(),
             last_seen,
         })
     }
@@ -137,6 +140,7 @@ impl Roster {
             }
             // A pool's index may have gone to another.
             tenant.usage.lock().clear();
+            tenant.guests.lock().forget_names();
             rules.is_some()
         });
         for rules in config.tenants.iter().filter(|rules| rules.max_subjects.is_none()) {
@@ -244,6 +248,26 @@ impl Roster {
 
     pub fn spec(&self, tenant: &Tenant) -> TenantSpec {
         self.state.lock().overrides.spec(&tenant.name, &tenant.rules.load())
+    }
+
+    /// Words for a wait that the tenant's limits cause.
+    pub fn describe_limit(&self, tenant: &Tenant, wait: Wait) -> Option<String> {
+        let limit = match wait {
+            Wait::Cap => {
+                let (cap, gpus) = (self.spec(tenant).cap?, self.dispatcher.tenant(tenant.id).gpus);
+                format!("is at its cap of {cap} GPUs (using {gpus:.2})")
+            }
+            Wait::GroupCap => {
+                let Group { name, spec, .. } = self.group_of(tenant)?;
+                format!("is in group '{name}', which is at its cap of {} GPUs", spec.cap?)
+            }
+            Wait::SpareCapacity => {
+                "is opportunistic, and other tenants have kept the GPUs busy".into()
+            }
+            Wait::Bandwidth => "is waiting for the bandwidth to its servers".into(),
+            _ => return None,
+        };
+        Some(format!("tenant '{}' {limit}", tenant.name))
     }
 
     /// Warns while the guarantees are more than the servers can give.

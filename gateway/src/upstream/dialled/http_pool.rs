@@ -22,6 +22,7 @@ use tidegate_protos::{
 };
 use tokio::time::Instant;
 
+use super::{Meter, Metered};
 use crate::{
     base::{
         config::HostPort,
@@ -54,6 +55,7 @@ impl HttpPool {
         &self,
         address: &HostPort,
         tls: &Option<Arc<Connector>>,
+        meter: Option<&Meter>,
         request: Request<Rope>,
     ) -> Result<Response<Chunks>, CallError> {
         let mut request = request.map(Full::new);
@@ -66,7 +68,7 @@ impl HttpPool {
             let is_new = reused.is_none();
             let mut sender = match reused {
                 Some((sender, _)) => sender,
-                None => Box::pin(open(address, tls.clone())).await?,
+                None => Box::pin(open(address, tls.clone(), meter)).await?,
             };
             if sender.ready().await.is_err() && !is_new {
                 continue;
@@ -94,8 +96,12 @@ impl HttpPool {
     }
 }
 
-async fn open(address: &HostPort, tls: Option<Arc<Connector>>) -> Result<Sender, CallError> {
-    let io = TokioIo::new(connect(address, tls, Alpn::Http1).await?);
+async fn open(
+    address: &HostPort,
+    tls: Option<Arc<Connector>>,
+    meter: Option<&Meter>,
+) -> Result<Sender, CallError> {
+    let io = TokioIo::new(Metered::new(connect(address, tls, Alpn::Http1).await?, meter));
     let handshake = http1::Builder::new().title_case_headers(true).handshake(io);
     let (sender, connection) =
         handshake.await.map_err(|error| CallError::Unsent(error.to_string()))?;

@@ -1,61 +1,116 @@
-//! A server that the gateway connects to, on Triton's three ports.
+//! A server that the gateway connects to, on Triton's three ports, or another gateway on one.
 
 mod http_pool;
+mod linked;
+mod metered;
 mod probe;
 mod shield;
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::{StreamExt, future::BoxFuture, stream};
 use http::{HeaderMap, Request, Response};
 use http_pool::HttpPool;
+use linked::Linked;
+use metered::{Meter, Metered};
 use probe::Probes;
 use shield::Shield;
 use tidegate_protos::{
-    Rope,
+    Code, Rope,
     grpc::{Call, CallError, Channel, Reply},
     method,
     tls::Alpn,
 };
 use tokio::sync::Mutex;
 
-use super::{Chunks, Messages, Pending, Probed, Replies, Rpc, Streamed, Upstream, http_get};
+use super::{
+    Cargo, Chunks, Link, Messages, Pending, Probed, Replies, Rpc, Streamed, Upstream, http_get,
+};
 use crate::base::{
-    config::BackendConfig,
+    config::{BackendConfig, Config},
+    link::{HELLO, Hello, Papers},
     live::Live,
     net::{connect, worker_index},
 };
 
+/// A link has at least this many connections, since TCP's buffers limit one on a long path.
+const LINK_CONNECTIONS: usize = 4;
+
 pub struct Dialled {
     /// Open connections stay as they are when it changes.
     config: Live<BackendConfig>,
-    /// One per worker, so that no connection's lock is shared. The last is for the other threads.
-    channels: Box<[Mutex<Option<Channel>>]>,
+    settings: Live<Config>,
+    /// By worker, so that no connection's lock is shared. The last is for the other threads.
+    lines: Box<[Lines]>,
     http: HttpPool,
+    meter: Meter,
     probes: Probes,
     shield: Shield,
 }
 
+/// One thread's gRPC connections. Only a link uses more than the first.
+struct Lines {
+    all: Box<[Mutex<Option<Line>>]>,
+    calls: AtomicUsize,
+}
+
+#[derive(Clone)]
+struct Line {
+    channel: Channel,
+    /// `None` until the other end has been greeted.
+    is_link: Option<bool>,
+}
+
 impl Dialled {
-    pub fn new(config: Live<BackendConfig>, workers: usize) -> Dialled {
-        let channels = (0..=workers).map(|_| Mutex::default()).collect();
+    pub fn new(config: Live<BackendConfig>, settings: Live<Config>, workers: usize) -> Dialled {
+        let lines = (0..=workers).map(|thread| {
+            let count = if thread < workers { LINK_CONNECTIONS.div_ceil(workers) } else { 1 };
+            Lines { all: (0..count).map(|_| Mutex::default()).collect(), calls: 0.into() }
+        });
         Dialled {
+            meter: Meter { config: config.clone(), link: Link::new(settings.load().id).into() },
             config,
-            channels,
+            settings,
+            lines: lines.collect(),
             http: HttpPool::new(workers + 1),
             probes: Probes::default(),
             shield: Shield::default(),
         }
     }
 
-    /// This thread's gRPC connection.
-    async fn channel(&self) -> Result<Channel, CallError> {
-        let mut slot =
-            self.channels[worker_index().unwrap_or(self.channels.len() - 1)].lock().await;
-        match slot.as_ref().filter(|channel| !channel.is_closed()) {
-            Some(channel) => Ok(channel.clone()),
-            None => Ok(slot.insert(Box::pin(self.new_channel()).await?).clone()),
+    /// One of this thread's gRPC connections, and whether it is a link.
+    async fn line(&self) -> Result<(Channel, bool), CallError> {
+        let (lines, is_gateway) = (
+            &self.lines[worker_index().unwrap_or(self.lines.len() - 1)],
+            self.meter.link.is_gateway(),
+        );
+        let index =
+            if is_gateway { lines.calls.fetch_add(1, Relaxed) % lines.all.len() } else { 0 };
+        let mut slot = lines.all[index].lock().await;
+        let line = match slot.as_mut().filter(|line| !line.channel.is_closed()) {
+            Some(line) => line,
+            None => {
+                let channel = Box::pin(self.new_channel(Some(&self.meter))).await?;
+                slot.insert(Line { channel, is_link: None })
+            }
+        };
+        if is_gateway && line.is_link.is_none() {
+            line.is_link = Box::pin(self.greet(&line.channel)).await?;
         }
+        Ok((line.channel.clone(), line.is_link == Some(true)))
+    }
+
+    /// `None` if it was refused. The call that follows will be too, and say why.
+    async fn greet(&self, channel: &Channel) -> Result<Option<bool>, CallError> {
+        let hello = Rpc::control(HELLO, &Hello { pass: self.meter.link.pass });
+        let greeting =
+            channel.unary(HELLO, self.with_pool_headers(hello.headers), hello.framed, 1024);
+        let code =
+            greeting.await.map_err(|error| CallError::Unsent(error.to_string()))?.status.code;
+        Ok([Code::OK, Code::UNIMPLEMENTED].contains(&code).then_some(code == Code::OK))
     }
 
     /// The pool's own replace a caller's of the same name.
@@ -66,17 +121,41 @@ impl Dialled {
         headers
     }
 
-    async fn new_channel(&self) -> Result<Channel, CallError> {
+    fn address(&self, headers: &mut HeaderMap, is_link: bool) {
+        *headers = self.with_pool_headers(std::mem::take(headers));
+        let link = &self.meter.link;
+        if link.is_gateway() {
+            Papers::stamp(headers, link.own, is_link.then_some(link.pass));
+        }
+    }
+
+    async fn new_channel(&self, meter: Option<&Meter>) -> Result<Channel, CallError> {
         let config = self.config.load_full();
         let stream = connect(&config.grpc, config.pool.grpc_tls.clone(), Alpn::Http2).await?;
-        Channel::open(stream, config.grpc.authority()).await
+        Channel::open(Metered::new(stream, meter), config.grpc.authority()).await
+    }
+}
+
+impl Meter {
+    async fn await_turn(&self, cargo: Option<&Cargo>, bytes: usize) {
+        let Some(cargo) = cargo else { return };
+        let wire = self.config.load().pool.wire.clone();
+        if let Some(wire) = wire {
+            (cargo.has_left)(Box::pin(wire.take_turn(bytes)).await);
+        }
     }
 }
 
 impl Upstream for Dialled {
-    fn unary(&self, Rpc { path, headers, framed, reply_limit }: Rpc) -> Pending<'_, Reply> {
+    fn unary(&self, mut rpc: Rpc) -> Pending<'_, Reply> {
         Box::pin(async move {
-            let (channel, headers) = (self.channel().await?, self.with_pool_headers(headers));
+            let (channel, is_link) = self.line().await?;
+            self.address(&mut rpc.headers, is_link);
+            if is_link {
+                return Box::pin(Linked { channel, meter: &self.meter }.unary(rpc)).await;
+            }
+            let Rpc { path, headers, framed, reply_limit, cargo } = rpc;
+            self.meter.await_turn(cargo.as_ref(), framed.len()).await;
             let call = async move { channel.unary(path, headers, framed, reply_limit).await };
             match path {
                 method!("ModelInfer") | method!("ModelStreamInfer") => {
@@ -87,30 +166,17 @@ impl Upstream for Dialled {
         })
     }
 
-    fn stream(
-        &self,
-        Rpc { path, headers, framed, reply_limit }: Rpc,
-        more: Option<Messages>,
-    ) -> Pending<'_, Replies> {
+    fn stream(&self, mut rpc: Rpc, more: Option<Messages>) -> Pending<'_, Replies> {
         Box::pin(async move {
-            let (channel, headers) = (self.channel().await?, self.with_pool_headers(headers));
-            let shield = self.shield.clone();
+            let (channel, is_link) = self.line().await?;
+            self.address(&mut rpc.headers, is_link);
+            if is_link {
+                return Linked { channel, meter: &self.meter }.stream(rpc, more).await;
+            }
+            self.meter.await_turn(rpc.cargo.as_ref(), rpc.framed.len()).await;
+            let (shield, limit) = (self.shield.clone(), rpc.reply_limit);
             let opening = async move {
-                let (mut body, call) = channel.start(path, headers).await?;
-                // If a send fails the stream is dead, and the response says why.
-                let _ = body.send_data(framed, more.is_none());
-                if let Some(mut more) = more {
-                    tokio::spawn(async move {
-                        while more
-                            .next()
-                            .await
-                            .is_some_and(|next| body.send_data(next, false).is_ok())
-                        {
-                        }
-                        let _ = body.send_data(Rope::default(), true);
-                    });
-                }
-                Ok(shield.around_replies(replies(call.await?, reply_limit)))
+                Ok(shield.around_replies(replies(open_stream(channel, rpc, more).await?, limit)))
             };
             self.shield.around(opening).await
         })
@@ -118,9 +184,17 @@ impl Upstream for Dialled {
 
     fn http(&self, mut request: Request<Rope>) -> Pending<'_, Response<Chunks>> {
         Box::pin(async move {
-            let config = self.config.load_full();
-            *request.headers_mut() = self.with_pool_headers(std::mem::take(request.headers_mut()));
-            self.http.send(&config.http, &config.pool.http_tls, request).await
+            if self.meter.link.is_gateway()
+                && let (channel, true) = Box::pin(self.line()).await?
+            {
+                self.address(request.headers_mut(), true);
+                let limit = self.settings.load().limits.message_size.max(Reply::CONTROL_LIMIT);
+                return Box::pin(Linked { channel, meter: &self.meter }.http(request, limit)).await;
+            }
+            self.address(request.headers_mut(), false);
+            let (config, cargo) = (self.config.load_full(), request.extensions_mut().remove());
+            self.meter.await_turn(cargo.as_ref(), request.body().len()).await;
+            self.http.send(&config.http, &config.pool.http_tls, Some(&self.meter), request).await
         })
     }
 
@@ -128,7 +202,12 @@ impl Upstream for Dialled {
         Box::pin(async move {
             let config = self.config.load_full();
             HttpPool::new(1)
-                .send(&config.metrics, &config.pool.http_tls, http_get("/metrics")?)
+                .send(
+                    &config.metrics,
+                    &config.pool.http_tls,
+                    Some(&self.meter),
+                    http_get("/metrics")?,
+                )
                 .await
         })
     }
@@ -144,6 +223,27 @@ impl Upstream for Dialled {
     fn diagnose(&self, answers_probes: bool, timeout: Duration) -> BoxFuture<'_, Option<String>> {
         Box::pin(probe::diagnose(self, answers_probes, timeout))
     }
+
+    fn link(&self) -> Option<&Link> {
+        Some(&self.meter.link)
+    }
+}
+
+async fn open_stream(
+    channel: Channel,
+    rpc: Rpc,
+    more: Option<Messages>,
+) -> Result<Call, CallError> {
+    let (mut body, call) = channel.start(rpc.path, rpc.headers).await?;
+    // If a send fails the stream is dead, and the response says why.
+    let _ = body.send_data(rpc.framed, more.is_none());
+    if let Some(mut more) = more {
+        tokio::spawn(async move {
+            while more.next().await.is_some_and(|next| body.send_data(next, false).is_ok()) {}
+            let _ = body.send_data(Rope::default(), true);
+        });
+    }
+    call.await
 }
 
 fn replies(call: Call, limit: usize) -> Replies {

@@ -50,7 +50,7 @@ async fn ping(server: &Dialled, channel: &Channel) -> Result<Reply, CallError> {
 async fn knock(server: &Dialled, usual: Option<Channel>) -> Result<Reply, CallError> {
     let channel = match usual {
         Some(channel) => channel,
-        None => server.new_channel().await?,
+        None => server.new_channel(None).await?,
     };
     channel
         .unary(
@@ -67,7 +67,7 @@ async fn ping_http(
     address: &HostPort,
     tls: &Option<Arc<Connector>>,
 ) -> Result<StatusCode, CallError> {
-    let response = HttpPool::new(1).send(address, tls, http_get("/v2/health/live")?).await?;
+    let response = HttpPool::new(1).send(address, tls, None, http_get("/v2/health/live")?).await?;
     Ok(whole_response(response, 4096).await?.status())
 }
 
@@ -107,7 +107,7 @@ async fn ask(server: &Dialled, slot: &mut Option<Channel>) -> Result<Probed, Cal
     let reply = match reused {
         Some(reply) => reply,
         None => {
-            let channel = slot.insert(server.new_channel().await?);
+            let channel = slot.insert(server.new_channel(None).await?);
             started = Instant::now();
             ping(server, channel).await?
         }
@@ -139,7 +139,7 @@ pub async fn is_down(server: &Dialled, patience: Duration) -> bool {
         return is_down;
     }
     let began = Instant::now();
-    let answer = async { ping(server, &server.new_channel().await?).await };
+    let answer = async { ping(server, &server.new_channel(None).await?).await };
     last.insert((began, matches!(timeout(patience, answer).await, Ok(Err(_))))).1
 }
 
@@ -150,6 +150,12 @@ pub async fn diagnose(
 ) -> Option<String> {
     let config = server.config.load_full();
     if answers_probes {
+        // A link needs no other port.
+        if server.meter.link.is_gateway()
+            && !matches!(timeout(patience, server.line()).await, Ok(Ok((_, false))))
+        {
+            return None;
+        }
         let answer = timeout(patience, ping_http(&config.http, &config.pool.http_tls)).await;
         let reason = answer
             .map_or(Some("it does not answer".into()), |answer| Some(answer.err()?.to_string()))?;

@@ -1,0 +1,44 @@
+//! What two gateways say to each other, beyond Triton's protocol. docs/links.md has the format.
+
+mod packing;
+mod papers;
+mod report;
+mod wire;
+
+use http::{HeaderName, HeaderValue};
+pub use packing::{Packer, Unpacker, kind_of, unpack};
+pub use papers::{Papers, Passport, Via};
+pub use report::{Hello, Offer, Report, Site};
+pub use wire::{Direction, Passage, Wire};
+
+/// An old gateway passes on no call that it does not know, so only a true peer can make these.
+pub const HELLO: &str = "/tidegate.Link/Hello";
+pub const REPORT: &str = "/tidegate.Link/Report";
+/// Carries a call to the HTTP API.
+pub const TUNNEL: &str = "/tidegate.Link/Http";
+
+/// The name in a gateway's `ServerMetadata`.
+pub const SERVER_NAME: &str = "tidegate";
+/// The `grpc-encoding` of a link.
+pub const ENCODING: HeaderValue = HeaderValue::from_static("tidegate-zstd");
+/// In the tunnel: a request's method and path, or a response's status.
+pub const HTTP_LINE: HeaderName = HeaderName::from_static("tidegate-http");
+/// In the tunnel: a response's `content-type`, whose own header is gRPC's.
+pub const HTTP_TYPE: HeaderName = HeaderName::from_static("tidegate-content-type");
+
+/// In the refusal of a call that has come back.
+pub const LOOP: &str = "the call has passed this gateway before";
+
+/// Drawn at random by each process.
+pub type GatewayId = u64;
+/// The most gateways that a request or a listing may pass.
+pub const MOST_HOPS: usize = 8;
+
+#[cfg(feature = "fuzzing")]
+pub fn fuzz(data: &[u8]) {
+    papers::fuzz(data);
+    packing::fuzz(data);
+    if let Ok(report) = <Report as prost::Message>::decode(data) {
+        assert!(report.checked(1).models.iter().all(|offer| !offer.path.contains(&1)));
+    }
+}

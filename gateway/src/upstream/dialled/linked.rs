@@ -1,0 +1,151 @@
+//! Calls on a connection whose other end has answered a link's greeting. Their messages are
+//! compressed, HTTP goes through the same connection, and a call that is dropped is cancelled.
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
+use tidegate_protos::{
+    Rope, Status,
+    compression::InflateError,
+    grpc::{self, Call, CallError, Channel, Prefix, Reply, frame},
+};
+
+use super::{Meter, open_stream};
+use crate::{
+    base::link::{self, Direction, HTTP_LINE, HTTP_TYPE, TUNNEL, kind_of, unpack},
+    upstream::{Cargo, Chunks, Messages, Replies, Rpc, Streamed},
+};
+
+pub struct Linked<'a> {
+    pub channel: Channel,
+    pub meter: &'a Meter,
+}
+
+/// A call whose reply is arriving.
+struct Incoming {
+    call: Call,
+    meter: Meter,
+    limit: usize,
+}
+
+impl Meter {
+    async fn pack(&self, kind: u8, framed: Rope) -> Rope {
+        self.link.count_plain(Direction::Sent, framed.len());
+        self.link.packer.pack(kind, framed).await
+    }
+}
+
+impl Linked<'_> {
+    async fn open(self, mut rpc: Rpc, more: Option<Messages>) -> Result<Incoming, CallError> {
+        let (meter, kind) =
+            (self.meter.clone(), rpc.cargo.as_ref().map_or(kind_of(rpc.path), |it| it.kind));
+        rpc.headers.insert(grpc::ENCODING, link::ENCODING);
+        rpc.headers.remove(grpc::ACCEPT_ENCODING);
+        rpc.framed = meter.pack(kind, rpc.framed).await;
+        meter.await_turn(rpc.cargo.as_ref(), rpc.framed.len()).await;
+        let more = more.map(|more| {
+            let meter = meter.clone();
+            let pack = move |framed| {
+                let meter = meter.clone();
+                async move { meter.pack(kind, framed).await }
+            };
+            more.then(pack).boxed()
+        });
+        let limit = rpc.reply_limit;
+        Ok(Incoming { call: open_stream(self.channel, rpc, more).await?, meter, limit })
+    }
+
+    pub async fn unary(self, rpc: Rpc) -> Result<Reply, CallError> {
+        let (mut incoming, mut framed) = (self.open(rpc, None).await?, Rope::default());
+        while let Some(message) = incoming.message().await? {
+            framed.append(frame(message, false));
+            if framed.len() > incoming.limit.saturating_add(Prefix::LEN) {
+                return Err(CallError::TooLarge(incoming.limit));
+            }
+        }
+        Ok(Reply { framed, ..incoming.call.finish().await? })
+    }
+
+    pub async fn stream(self, rpc: Rpc, more: Option<Messages>) -> Result<Replies, CallError> {
+        Ok(self.open(rpc, more).await?.into_replies())
+    }
+
+    pub async fn http(
+        self,
+        request: Request<Rope>,
+        reply_limit: usize,
+    ) -> Result<Response<Chunks>, CallError> {
+        let (mut head, body) = request.into_parts();
+        let line = HeaderValue::try_from(format!("{} {}", head.method, head.uri));
+        head.headers.insert(HTTP_LINE, line.map_err(|error| CallError::Unsent(error.to_string()))?);
+        head.headers.remove(header::HOST);
+        let (framed, cargo) = (frame(body, false), head.extensions.remove::<Cargo>());
+        let rpc = Rpc { path: TUNNEL, headers: head.headers, framed, reply_limit, cargo };
+        let mut incoming = self.open(rpc, None).await?;
+        let line = incoming.call.headers.remove(HTTP_LINE);
+        let Some(status) = line.and_then(|line| StatusCode::from_bytes(line.as_bytes()).ok())
+        else {
+            return Ok(refusal(&incoming.call.finish().await?.status));
+        };
+        let mut headers = std::mem::take(&mut incoming.call.headers);
+        headers.remove(grpc::ACCEPT_ENCODING);
+        headers.remove(header::CONTENT_TYPE);
+        let content_type = headers.remove(HTTP_TYPE);
+        headers.extend(content_type.map(|value| (header::CONTENT_TYPE, value)));
+        let chunks = incoming.into_replies().try_filter_map(async |reply| match reply {
+            Streamed::Message(message) => Ok(Some(message)),
+            Streamed::End(end) if end.status.is_ok() => Ok(None),
+            Streamed::End(end) => Err(CallError::Broken(end.status.message)),
+        });
+        let pieces =
+            |message: Rope| stream::iter(Vec::from_iter(message.chunks().cloned().map(Ok)));
+        Ok(response(status, headers, chunks.map_ok(pieces).try_flatten().boxed()))
+    }
+}
+
+/// The far gateway did not get as far as its HTTP API.
+fn refusal(status: &Status) -> Response<Chunks> {
+    let json = HeaderMap::from_iter([(
+        header::CONTENT_TYPE,
+        HeaderValue::from_static("application/json"),
+    )]);
+    let body = stream::iter([Ok(Bytes::from(status.to_json()))]).boxed();
+    response(
+        if status.is_ok() { StatusCode::BAD_GATEWAY } else { status.code.to_http() },
+        json,
+        body,
+    )
+}
+
+fn response(status: StatusCode, headers: HeaderMap, body: Chunks) -> Response<Chunks> {
+    let mut response = Response::new(body);
+    (*response.status_mut(), *response.headers_mut()) = (status, headers);
+    response
+}
+
+impl Incoming {
+    async fn message(&mut self) -> Result<Option<Rope>, CallError> {
+        let message = match self.call.prefixed_message(self.limit).await? {
+            Some((Prefix { compressed: true, .. }, packed)) => unpack(packed, self.limit).await,
+            Some((_, message)) => Ok(message),
+            None => return Ok(None),
+        };
+        let message = message.map_err(|error| match error {
+            InflateError::TooLarge(limit) => CallError::TooLarge(limit),
+            _ => CallError::Broken(format!("the far gateway's reply is unreadable: {error}")),
+        })?;
+        self.meter.link.count_plain(Direction::Received, Prefix::LEN + message.len());
+        Ok(Some(message))
+    }
+
+    fn into_replies(self) -> Replies {
+        let next = |incoming: Option<Incoming>| async move {
+            let Some(mut incoming) = incoming else { return Ok(None) };
+            Ok(Some(match incoming.message().await? {
+                Some(message) => (Streamed::Message(message), Some(incoming)),
+                None => (Streamed::End(incoming.call.finish().await?), None),
+            }))
+        };
+        stream::try_unfold(Some(self), next).boxed()
+    }
+}
