@@ -75,12 +75,18 @@ def build() -> None:
     os.environ["TIDEGATE_BIN_DIR"] = f"{os.environ.get('CARGO_TARGET_DIR', 'target')}/release"
 
 
+def command() -> str:
+    """As it was typed, without the place of this machine's data."""
+    words = shlex.join(["scripts/bench", *sys.argv[1:]])
+    return re.sub(r"'--tensors=[^']*'|--tensors[ =]('[^']*'|\S+)", "--tensors FOLDER", words)
+
+
 def execute(benchmark: Benchmark, options: argparse.Namespace) -> bool:
     """Whether it ran to its end. A missed target is a result, not a failure."""
     print(f"\n# {benchmark.name}: {benchmark.summary}", flush=True)
     folder, start = Path(tempfile.mkdtemp(prefix="tidegate-bench-")), time.monotonic()
     try:
-        context = {"command": shlex.join(["scripts/bench", *sys.argv[1:]]), **machine.describe()}
+        context = {"command": command(), **machine.describe()}
         with Lab(folder) as lab:
             run = Run(benchmark, options, lab)
             benchmark.measure(run)

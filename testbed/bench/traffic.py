@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from harness.address import Address
@@ -24,6 +25,8 @@ class Load:
     model: str
     rows: str = "1"  # N, or MIN:MAX for a uniform choice.
     shape: str | None = None
+    data: Path | None = None  # Samples, in place of random numbers.
+    compression: str | None = None
     protocol: Protocol = "grpc"
     connections: int | None = None
     concurrency: int | None = None
@@ -42,6 +45,8 @@ class Load:
     def flags(self) -> list[str]:
         flags = {
             "--shape": self.shape,
+            "--input-data": self.data,
+            "--compression": self.compression,
             "--connections": self.connections if self.protocol == "grpc" else None,
             "--concurrency-range": self.concurrency,
             "--request-rate-range": self.rate and round(self.rate),

@@ -17,6 +17,7 @@ from bench.scenarios import (
     job_burst,
     knee,
     light_latency,
+    link,
     memory,
     migration,
     mixed_pool,
@@ -33,7 +34,7 @@ from bench.scenarios import (
     sites,
 )
 
-_HOP = (cost, added_latency, far_client, connections)
+_HOP = (cost, added_latency, far_client, connections, link)
 _MODULES = (mixed_pool, saturation, cold_start, overload, rescue, memory, aftermath, bystander)
 _SCHEDULING = (shapes, job_burst, preemption, pipelined)
 _TENANTS = (shares, light_latency, caps, replicas)
