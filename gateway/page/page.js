@@ -10,8 +10,11 @@
  * @typedef {{name: string, servers: number, gpus: number, gpus_in_use: number,
  *   gpus_demanded: number, scale_from_zero: boolean}} Pool
  * @typedef {{name: string, version: string, rows_per_second: ?number, window_rows: number}} Lane
+ * @typedef {{bytes: number, wire_bytes: number, wire_bytes_per_second: number}} Traffic
+ * @typedef {{is_gateway: boolean, round_trip_seconds: number, far_wait_seconds: number,
+ *   sent: Traffic, received: Traffic, bandwidth_bytes_per_second: ?number}} Link
  * @typedef {{name: string, pool: string, state: string, sick: boolean, gpus: number,
- *   in_flight: number, gpus_in_use: number, models: Lane[]}} Server
+ *   in_flight: number, gpus_in_use: number, models: Lane[], link: ?Link}} Server
  * @typedef {{name: string, version: string, servers: number, waiting: number}} Model
  * @typedef {{version: string, gpus: number, replicas: number, warnings: string[], pools: Pool[],
  *   backends: Server[], models: Model[], groups: Group[], tenants: Tenant[]}} Status
@@ -28,6 +31,7 @@ const REASONS = {
   share: "Other tenants' turn",
   spare_capacity: "No spare capacity",
   full_windows: "All servers are busy",
+  bandwidth: "The bandwidth is used up",
   faster_server: "Awaits a faster server",
   preferred_pool: "Preferred pools are full",
   no_server: "No server is available",
@@ -273,6 +277,38 @@ const showServers = list("servers", {
   },
 });
 
+function size(bytes) {
+  const units = ["B", "kB", "MB", "GB", "TB", "PB"];
+  const power = units.findLastIndex((_, power) => power === 0 || bytes >= 1000 ** power);
+  return `${brief(bytes / 1000 ** power)} ${units[power]}`;
+}
+
+const showLinks = list("links", {
+  page: 20,
+  key: (server) => server.name,
+  words: (server) => `${server.pool} ${server.state}`,
+  order: (a, b) => collate(a.pool, b.pool) || collate(a.name, b.name),
+  /** @param {HTMLElement} row @param {Server} server */
+  draw(row, { name, pool, link }) {
+    const { sent, received, bandwidth_bytes_per_second: cap } = link;
+    const rate = Math.max(sent.wire_bytes_per_second, received.wire_bytes_per_second);
+    const mbits = (bytes) => `${brief(bytes * 8e-6)} Mbit/s`;
+    const traffic = ({ bytes, wire_bytes: wire }) =>
+      link.is_gateway ? `${size(bytes)} as ${size(wire)}` : size(wire);
+    fill(row, {
+      name,
+      pool,
+      use: cap ? `${whole((100 * rate) / cap)}% of ${mbits(cap)}` : `${mbits(rate)}, no cap`,
+      trip: seconds(link.round_trip_seconds),
+      wait: link.is_gateway ? seconds(link.far_wait_seconds) : "–",
+      sent: traffic(sent),
+      received: traffic(received),
+    });
+    row.style.setProperty("--used", fraction(rate, cap));
+    $(".bar", row).hidden = !cap;
+  },
+});
+
 const showModels = list("models", {
   page: 24,
   key: versioned,
@@ -323,6 +359,9 @@ function render(afresh) {
   showTenants(tenants, afresh);
   showPools(latest.pools, afresh);
   showServers(backends, afresh);
+  const links = backends.filter((server) => server.link);
+  $("#links").hidden = links.length === 0;
+  showLinks(links, afresh);
   showModels(latest.models, afresh);
 }
 

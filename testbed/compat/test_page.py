@@ -208,6 +208,42 @@ def test_held_jobs_and_sick_servers_are_told_in_words(lab, servers, visit):
     expect(page.locator("#servers tbody th")).to_have_text([sick["name"]])
 
 
+def test_links_are_shown_only_where_there_are_some(lab, servers, visit):
+    far, _ = operated(lab, servers[0])
+    expect(visit(far).page.locator("#links")).to_be_hidden()
+
+    near = lab.gateway(one_pool(far.address, bandwidth="40Mbit/s"))
+    name, page = far.address.grpc, visit(near).page
+    expect(cell(page, name, "Sent")).to_have_text(re.compile(r"^[\d.]+ k?B as [\d.]+ k?B$"))
+
+    status = Admin(near).status()
+    link = status["backends"][0]["link"]
+    link.update(round_trip_seconds=0.05, far_wait_seconds=1.5)
+    link["sent"].update(bytes=6e9, wire_bytes=1.25e9, wire_bytes_per_second=4.5e6)
+    link["received"].update(bytes=2e6, wire_bytes=900e3)
+    status["tenants"][0].update(waiting=3, waiting_for="bandwidth")
+    tab = visit(near, status=status, width=320)
+    page = tab.page
+    assert tab.table("#links") == [
+        {
+            "Link": name,
+            "Bandwidth in use": "90% of 40 Mbit/s",
+            "Pool": "main",
+            "Round trip": "50 ms",
+            "Far wait": "1.5 s",
+            "Sent": "6 GB as 1.25 GB",
+            "Received": "2 MB as 900 kB",
+        }
+    ]
+    expect(cell(page, "anonymous", "Why it waits")).to_have_text("The bandwidth is used up")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+
+    link["bandwidth_bytes_per_second"] = None
+    expect(cell(page, name, "Bandwidth in use")).to_have_text("36 Mbit/s, no cap")
+    link["is_gateway"] = False
+    expect(cell(page, name, "Sent")).to_have_text("1.25 GB")
+
+
 def test_a_groups_name_stays_text(lab, servers, visit):
     tenants = with_tokens(scan={"group": "survey"})
     gateway, admin = operated(lab, servers[0], groups={"survey": {"weight": 2}}, tenants=tenants)
