@@ -25,6 +25,7 @@ ALERTS = FOLDER / "alerts.yaml"
 DASHBOARDS = {path.stem: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))}
 
 CAP, GUARANTEE = 0.25, 0.5
+BANDWIDTH = 10**10
 POOLS = {"t4": 1, "v100": 2}  # The GPUs of each pool's one server.
 # Rates are taken over this many seconds, which all have load.
 WINDOW = 4
@@ -129,6 +130,9 @@ def scene(module_lab):
     }
     pools = {pool: {"backends": [server.address.grpc]} for pool, server in servers.items()}
     pools["t4"]["backends"].append(absent)
+    # This gives them a link's series, and is far more than the load needs.
+    for pool in pools.values():
+        pool["bandwidth"] = f"{BANDWIDTH}bit/s"
     limits = {"cms": {"guarantee": GUARANTEE, "weight": 3}, "scan": {"cap": CAP, "group": "survey"}}
     tenants = {x: {"tokens": [f"token-of-{x}-5f3a9c1e7b"], **keys} for x, keys in limits.items()}
     config = {
@@ -245,6 +249,13 @@ def test_the_dashboards_agree_on_how_much_was_served(scene):
     assert sum(scene.panel("pools", "Rows served").values()) == pytest.approx(rows, rel=0.35)
     assert scene.panel("tenants", "Use against cap") == {"scan": pytest.approx(1, rel=0.35)}
     assert scene.panel("tenants", "GPUs by group").keys() == {"survey"}
+
+
+def test_the_use_of_a_bandwidth_is_that_of_the_fuller_replica(scene):
+    sent = scene.stat("links", "Sent on the wire", pool="t4")
+    used = BANDWIDTH * scene.panel("links", "Use of the bandwidth")["t4 sent"]
+    assert 0.49 * sent < used < 1.01 * sent
+    assert scene.stat("links", "Compression") == pytest.approx(1)
 
 
 def test_the_alerts_use_series_that_exist_and_notice_the_lost_server(scene):
