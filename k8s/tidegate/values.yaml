@@ -52,7 +52,7 @@ endpointDefaults:
   annotations: {}
   config: {}
 
-# NAME: what differs from `poolDefaults`. At least one is needed.
+# NAME: what differs from `poolDefaults`. Without `links`, at least one is needed.
 pools: {}
 
 poolDefaults:
@@ -86,6 +86,17 @@ poolDefaults:
   mounts: {}
   pod: {}
   config: {}
+
+# NAME: a gateway at another site, which becomes a pool of that name. With links and no `pools`, the
+# release is a relay.
+#
+#   far:
+#     address: gateway.example.org:8001    # its gRPC port
+#     tls: true                            # the default; `config.tls` takes a CA or a certificate
+#     secret: site-token                   # a Secret of yours with the key `token`
+#     bandwidth: 400Mbit/s                 # of each gateway replica
+#     config: {}
+links: {}
 
 autoscaling:
   # The URL at which KEDA queries Prometheus.

@@ -1,6 +1,7 @@
 """What the chart renders, and what a real kube-apiserver makes of it."""
 
 import json
+import re
 import subprocess
 import tomllib
 
@@ -12,7 +13,7 @@ from harness.components import ROOT, binary
 from harness.kubernetes import Cluster
 from harness.programs import program
 
-LAPTOP, GKE = VALUES_FILES["laptop"], VALUES_FILES["gke"]
+LAPTOP, GKE, RELAY = (VALUES_FILES[name] for name in ("laptop", "gke", "relay"))
 HASHED = "sha256:" + "5a" * 32
 TENANTS = {"tenants": {"cms": {"tokens": [HASHED]}}}
 RANGES = ["203.0.113.0/24"]
@@ -75,7 +76,8 @@ def the_rest():
 
 def check(folder, manifests):
     path = folder / "tidegate.toml"
-    path.write_text(manifests.config)
+    (folder / "token").write_text("token-of-site-5f3a9c1e7b")
+    path.write_text(re.sub(r"/etc/tidegate-links/[^/]+/", "", manifests.config))
     command = [binary("tidegate"), "check", "--config", path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -178,6 +180,12 @@ MISTAKES = {
     "no repository": ({"pools": {"real": TRITON}}, "pools.real needs"),
     "no such endpoint": ({"loadgen": {"enabled": True, "endpoint": "x"}}, "is no endpoint"),
     "a misspelt key": ({"pools": {"t4": {"minReplica": 1}}}, "minReplica"),
+    "a link without an address": ({"links": {"far": {}}}, "address"),
+    "a link named as a pool": ({"links": {"t4": {"address": "a:1"}}}, "the name of a pool"),
+    "a link's token in the clear": (
+        {"links": {"far": {"address": "a:1", "secret": "a", "tls": False}}},
+        "in the clear",
+    ),
     "a node port": (public({"type": "NodePort"}), "/endpoints/lab/type"),
     "a moved admin port": ({"config": {"admin": {"listen": "0.0.0.0:1"}}}, "'admin'"),
     "a reserved name": ({"endpoints": {"admin": {"type": "ClusterIP"}}}, "'admin'"),
@@ -272,6 +280,37 @@ def test_a_pool_gets_its_gpus_and_repositories(gke, the_rest):
 
     assert len(gke.pod("pool-t4x4")["nodeSelector"]) == 2
     assert "limits" not in gke.pod("pool-cpu")["containers"][0]["resources"]
+
+
+def test_a_relay_has_no_server_and_takes_its_token_from_a_secret():
+    relay = Manifests(RELAY)
+    assert relay.all("Deployment").keys() == {"gateway"}
+    pod = relay.pod("gateway")
+    (volume,) = (each for each in pod["volumes"] if "secret" in each)
+    (mount,) = (x for x in pod["containers"][0]["volumeMounts"] if x["name"] == volume["name"])
+    assert volume["secret"]["secretName"] == "site-token"
+    assert tomllib.loads(relay.config)["pools"] == {
+        "far": {
+            "backends": ["gateway.example.org:8001"],
+            "tls": {},
+            "token_file": f"{mount['mountPath']}/token",
+            "bandwidth": "400Mbit/s",
+        }
+    }
+
+
+def test_a_site_can_have_pools_links_and_a_relay_for_a_tenant(tmp_path):
+    plain = {"address": "b.example.org:8001", "tls": False, "secret": "b"}
+    site = {
+        "links": {"partner": {**plain, "config": {"token_without_tls": True}}},
+        "pools": {"t4": {"config": {"bandwidth": "1Gbit/s"}}},
+        "config": {"tenants": {"site": {"tokens": [HASHED], "relay": True, "max_subjects": 50}}},
+    }
+    manifests = Manifests(LAPTOP, site)
+    check(tmp_path, manifests)
+    pools = tomllib.loads(manifests.config)["pools"]
+    assert "tls" not in pools["partner"]
+    assert pools["t4"]["bandwidth"] == "1Gbit/s"
 
 
 def test_pods_get_the_time_to_drain_and_then_to_stop(gke):

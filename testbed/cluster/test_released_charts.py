@@ -1,6 +1,7 @@
 """Today's chart takes all that each release's did. See docs/releases.md."""
 
 import json
+import re
 
 import pytest
 
@@ -21,9 +22,10 @@ def test_every_value_is_still_there(release):
 def test_values_files_still_give_a_valid_configuration(release, tmp_path):
     files = sorted(release.inputs.glob("values-*.yaml"))
     assert files
+    (tmp_path / "token").write_text("token-of-site-5f3a9c1e7b")
     for values in files:
         config = tmp_path / f"{values.stem}.toml"
-        config.write_text(Manifests(values).config)
+        config.write_text(re.sub(r"/etc/tidegate-links/[^/]+/", "", Manifests(values).config))
         assert inputs.check_config(config) == ""
 
 

@@ -21,6 +21,20 @@
 {{- $_ := set $own.pools $name $pool.config -}}
 {{- end -}}
 
+{{- range $name, $link := .Values.links -}}
+{{- $pool := set (deepCopy ($link.config | default dict)) "backends" (list $link.address) -}}
+{{- if dig "tls" true $link -}}
+{{- $_ := set $pool "tls" ($pool.tls | default dict) -}}
+{{- end -}}
+{{- if $link.secret -}}
+{{- $_ := set $pool "token_file" (printf "/etc/tidegate-links/%s/token" $name) -}}
+{{- end -}}
+{{- with $link.bandwidth -}}
+{{- $_ := set $pool "bandwidth" . -}}
+{{- end -}}
+{{- $_ := set $own.pools $name $pool -}}
+{{- end -}}
+
 {{- with include "tidegate.valkeyAddress" . -}}
 {{- $prefix := printf "tidegate:%s:%s" $.Release.Namespace $.Release.Name -}}
 {{- $link := dict "valkey" . "count" $.Values.gateway.replicas -}}

@@ -52,12 +52,23 @@ containers:
         exec: { command: [sleep, {{ int $gateway.drainSeconds | quote }}] }
     volumeMounts:
       - { name: config, mountPath: /etc/tidegate, readOnly: true }
+      {{- range $key, $link := .Values.links }}
+      {{- if $link.secret }}
+      - { name: link-{{ $key }}, mountPath: /etc/tidegate-links/{{ $key }}, readOnly: true }
+      {{- end }}
+      {{- end }}
       {{- if not $valkey }}
       - { name: state, mountPath: /var/lib/tidegate }
       {{- end }}
 volumes:
   - name: config
     configMap: { name: {{ $name }} }
+  {{- range $key, $link := .Values.links }}
+  {{- with $link.secret }}
+  - name: link-{{ $key }}
+    secret: { secretName: {{ quote . }}, items: [{ key: token, path: token }] }
+  {{- end }}
+  {{- end }}
   {{- if not $valkey }}
   - name: state
     persistentVolumeClaim: { claimName: {{ $name }} }

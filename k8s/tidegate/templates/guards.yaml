@@ -41,8 +41,18 @@
 {{- $_ := set $ports (toString $endpoint.port) $name -}}
 {{- end -}}
 
-{{- if not .Values.pools -}}
-{{- fail "pools is empty: start from k8s/values-laptop.yaml or k8s/values-gke.yaml" -}}
+{{- range $name, $link := .Values.links -}}
+{{- if hasKey ($.Values.pools | default dict) $name -}}
+{{- fail (printf "links.%s has the name of a pool: rename one" $name) -}}
+{{- end -}}
+{{- $config := $link.config | default dict -}}
+{{- if and $link.secret (not (or (dig "tls" true $link) (hasKey $config "tls") $config.token_without_tls)) -}}
+{{- fail (printf "links.%s would send its token in the clear: leave tls on, or set its config.token_without_tls" $name) -}}
+{{- end -}}
+{{- end -}}
+
+{{- if not (or .Values.pools .Values.links) -}}
+{{- fail "pools is empty: start from k8s/values-laptop.yaml, k8s/values-gke.yaml or k8s/values-relay.yaml" -}}
 {{- end -}}
 {{- range $name, $pool := include "tidegate.pools" . | fromYaml -}}
 {{- if not (or $pool.emulate (and $pool.image $pool.repositories)) -}}
