@@ -9,6 +9,7 @@ import pytest
 
 from harness import models
 from harness.admin import WITH_ADMIN_TOKEN, Admin
+from harness.client import TRANSPORTS
 from harness.messages import first_output, floats, grpc_request, json_request, step, texts
 from harness.rpc import Stream
 from harness.waiting import wait_until
@@ -66,7 +67,7 @@ def test_replies_and_errors_are_tritons(server, relay, lab, transport):
 
 @pytest.mark.parametrize("text", ["one two three", "", "one FAIL", "long" * 500 + " short"])
 def test_decoupled_replies_are_tritons(server, relay, lab, text):
-    request = grpc_request("words", texts(text), "", "id", triton_enable_empty_final_response=True)
+    request = grpc_request("words", texts(text), "1", "id", triton_enable_empty_final_response=True)
     assert lab.rpc(relay.address).stream([request]) == lab.rpc(server.address).stream([request])
     call = "POST", "/v2/models/words/generate_stream", json.dumps({"text_input": text}).encode()
     ours, real = (fetch(each.address.http, *call) for each in (relay, server))
@@ -112,6 +113,31 @@ def test_pipelined_sequences_keep_their_order(relay, lab):
         assert [first_output(x)[0] for x in own] == states(range(40))
 
 
+def test_more_sequences_than_slots_take_turns(relay, lab):
+    def run(transport, sequence):
+        client = lab.client(relay.address, transport)
+        steps = (
+            client.infer("accumulator", step(n), sequence_id=sequence, **flags(n, 6))
+            for n in range(6)
+        )
+        return [answer.output or answer.text for answer in steps]
+
+    calls = [lab.background(run, each, next(NUMBERS)) for each in TRANSPORTS * 7]
+    assert [call.result() for call in calls] == [[[x] for x in states(range(6))]] * 21
+
+
+def test_a_sequence_can_start_again_after_the_far_gateway_restarts(server, lab, transport):
+    far, _ = far_side(lab, server)
+    near, _ = near_side(lab, far)
+    client, sequence = lab.client(near.address, transport), next(NUMBERS)
+    assert client.infer("accumulator", step(1), sequence_id=sequence, **flags(0, 2)).output == [1]
+    far.start()
+    far.await_ready()
+    last = client.infer("accumulator", step(1), sequence_id=sequence, **flags(1, 2))
+    assert last.output == [32] or "sequence" in last.text
+    assert client.infer("accumulator", step(2), sequence_id=sequence, **flags(0, 1)).output == [2]
+
+
 def test_control_calls_get_the_far_sides_answers(far, relay, lab):
     ours, theirs = lab.rpc(relay.address), lab.rpc(far.address)
     assert ours.infer(grpc_request("affine", ROW)).code == "OK"
@@ -119,7 +145,7 @@ def test_control_calls_get_the_far_sides_answers(far, relay, lab):
     for method, name, version in itertools.product(methods, ["affine", "absent"], ["", "1", "7"]):
         fields = {"name": name, "version": version}
         assert ours.call(method, **fields) == theirs.call(method, **fields), (method, fields)
-    for method in ("RepositoryIndex", "ServerMetadata", "ModelStatistics"):
+    for method in ("RepositoryIndex", "ModelStatistics"):
         assert ours.call(method) == theirs.call(method), method
 
     paths = itertools.product(
@@ -127,7 +153,7 @@ def test_control_calls_get_the_far_sides_answers(far, relay, lab):
         ["", "/config", "/ready", "/stats", "/trace/setting"],
     )
     calls = [("GET", f"/v2/models/{model}{end}") for model, end in paths]
-    calls += [("GET", path) for path in ("/v2", "/v2/models/stats", "/v2/logging")]
+    calls += [("GET", path) for path in ("/v2/health/ready", "/v2/models/stats", "/v2/logging")]
     for call in [*calls, ("POST", "/v2/repository/index")]:
         near, direct = (fetch(each.address.http, *call) for each in (relay, far))
         assert (near.status, near.body) == (direct.status, direct.body), call

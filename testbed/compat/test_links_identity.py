@@ -75,8 +75,13 @@ def relay(module_lab, far):
 
 def test_a_token_over_tls(far, lab, authority):
     flags = ["--backend", far.gateway.endpoints["secure"].grpc]
-    flags += ["--backend-ca", authority.certificate, "--backend-token-file", token_file(lab, "site")]
-    near = lab.gateway(flags=flags)
+    flags += [
+        "--backend-ca",
+        authority.certificate,
+        "--backend-token-file",
+        token_file(lab, "site"),
+    ]
+    near = lab.gateway(flags=[str(flag) for flag in flags])
     assert [identity(far.admin, near.address, each) for each in TRANSPORTS] == ["site"] * 3
 
 
@@ -109,6 +114,7 @@ def test_a_wrong_token_is_a_warning_until_its_file_is_mended(far, lab):
     near, admin = started(lab, one_pool(far.address, token_file=path), ready=False)
     warnings = wait_until(lambda: admin.status()["warnings"], "a warning")
     assert any(far.address.grpc in text and "token" in text for text in warnings), warnings
+    assert admin.status()["gpus"] == 0
     assert bearer("wrong").token not in str(warnings) + near.log()
     files.replace(path, bearer("site").token)
     await_models(near, "affine")
@@ -120,7 +126,9 @@ def test_guests_have_their_own_usage_and_sequences(far, relay, lab, transport):
     for name in ("cms", "dune"):
         assert identity(far.admin, relay.address, transport, bearer(name)) == f"site/{name}"
     before = requests_by_tenant(far.admin).total()
-    cms, dune = (lab.client(relay.address, transport, credentials=bearer(x)) for x in ("cms", "dune"))
+    cms, dune = (
+        lab.client(relay.address, transport, credentials=bearer(x)) for x in ("cms", "dune")
+    )
     steps = [(cms, 1, START), (dune, 2, START), (cms, 0, END), (dune, 0, END)]
     answers = [x.infer("accumulator", step(n), sequence_id=5, **flag) for x, n, flag in steps]
     assert [answer.output for answer in answers] == [[1], [2], [31], [62]]

@@ -6,15 +6,15 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from harness import models
+from harness import files, models
 from harness.address import free_address
 from harness.client import TRANSPORTS
 from harness.gateway import one_pool
 from harness.load import CheckedLoad
 from harness.messages import floats, grpc_request
 from harness.waiting import wait_until
-from harness.web import fetch
-from linking import await_models, far_side, listening_at, near_side, started
+from harness.web import answers, fetch
+from linking import await_models, far_side, listening_at, near_side, started, token_file
 from support import ROW, row_sum
 from tenancy import await_scan, bearer, with_tokens
 
@@ -28,14 +28,14 @@ def servers(module_lab):
     return [module_lab.triton(sleeper, models.affine(name)) for name in ("east", "west")]
 
 
-def ring(lab, servers, is_one_pool=False):
+def ring(lab, servers, is_one_pool=False, **tables):
     """Each gateway has a server, or `None`, and names the next. Returns them with their admins."""
     addresses, sites = [free_address() for _ in servers], []
     for server, own, following in zip(servers, addresses, np.roll(addresses, -1), strict=True):
         backends = {"local": [server.address.grpc]} if server else {}
         backends.setdefault("local" if is_one_pool else "partner", []).append(following.grpc)
         pools = {name: {"backends": each} for name, each in backends.items()}
-        config = {**listening_at(own), "pools": pools, "scheduling": {"hold": "1s"}}
+        config = {**listening_at(own), "pools": pools, "scheduling": {"hold": "1s"}, **tables}
         sites.append(started(lab, config, ready=False))
     return sites
 
@@ -96,6 +96,16 @@ def test_a_gateway_that_names_itself_uses_its_server_alone(servers, lab, is_one_
     assert counted(lab, gateway, "sleeper") == servers[0].successes("sleeper")
 
 
+def test_two_ways_to_one_site_count_its_gpus_once(servers, lab):
+    far, _ = far_side(lab, servers[0])
+    ways = {"direct": far, "detour": near_side(lab, far)[0]}
+    pools = {name: {"backends": [way.address.grpc]} for name, way in ways.items()}
+    near, admin = started(lab, {"pools": pools})
+    wait_until(lambda: admin.metric("tidegate_model_servers", model="east") == 2, "both ways")
+    assert lab.client(near.address, "grpc").infer("east", ROW).code == "OK"
+    assert admin.status()["gpus"] == 1
+
+
 def test_work_overflows_to_a_partner_and_comes_back(servers, lab):
     local, remote = servers
     pools = {
@@ -124,7 +134,9 @@ def test_work_overflows_to_a_partner_and_comes_back(servers, lab):
     wait_until(stays_here, "the work to come back")
 
 
-@pytest.mark.parametrize("cut", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    "cut", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda x: x.name
+)
 def test_cutting_one_of_two_sites_fails_nothing(servers, lab, cut):
     fars = [far_side(lab, server)[0] for server in servers]
     pools = {f"site{n}": {"backends": [far.address.grpc]} for n, far in enumerate(fars)}
@@ -147,6 +159,55 @@ def test_cutting_one_of_two_sites_fails_nothing(servers, lab, cut):
             fars[0].start()
             await_work_on_both()
     assert load.failures == []
+
+
+@pytest.mark.parametrize("trouble", ["servers-lost", "cap-of-zero", "token-withdrawn"])
+def test_work_leaves_a_site_that_answers_and_can_run_nothing(servers, lab, trouble):
+    doomed = lab.triton(models.sleeper(width=-1, queue_timeout_us=200_000_000))
+    tokens = token_file(lab, "scan")
+    far, admin = far_side(lab, doomed, tenants={"scan": {"token_files": [tokens]}})
+    pools = {
+        "bad": {"backends": [far.address.grpc], "token_file": token_file(lab, "scan")},
+        "good": {"backends": [far_side(lab, servers[0])[0].address.grpc]},
+    }
+    near, _ = started(lab, {"pools": pools})
+    await_models(near, "east")
+    with CheckedLoad(near.address, "sleeper", row_sum) as load:
+        wait_until(lambda: doomed.successes("sleeper") > 50, "work on the site")
+        if trouble == "servers-lost":
+            doomed.kill()
+        elif trouble == "cap-of-zero":
+            admin.change("scan", cap=0)
+        else:
+            files.replace(tokens, "# none")
+            wait_until(lambda: near.metric("tidegate_warnings"), "the refusal")
+        load.advance()
+    assert load.failures == []
+    # Far less than the far side's `hold`.
+    assert max(load.latencies) < 30
+
+
+def test_a_load_and_an_unload_do_not_go_round_a_circle(servers, lab):
+    sites = ring(lab, servers, control={"models": True})
+    for (gateway, _), server in zip(sites, servers, strict=True):
+        await_models(gateway, "east", "west")
+        models.affine("spare").install(server.repository)
+    rpc = lab.rpc(sites[0][0].address)
+    assert rpc.call("RepositoryModelLoad", model_name="spare").code == "OK"
+    assert all(answers(server.address.http, "/v2/models/spare/ready") for server in servers)
+    assert rpc.call("RepositoryModelUnload", model_name="spare").code == "OK"
+    wait_until(lambda: not any(x.has_model("spare") for x, _ in sites), "the model to disappear")
+
+
+def test_a_lost_servers_model_disappears_from_a_circle(servers, lab):
+    doomed = lab.triton(models.affine("north"))
+    sites = ring(lab, [doomed, servers[0], None])
+    for gateway, _ in sites:
+        await_models(gateway, "north", "east")
+    doomed.kill()
+    wait_until(lambda: not any(x.has_model("north") for x, _ in sites), "the model to disappear")
+    wait_until(lambda: all(x.status()["gpus"] == 1 for _, x in sites), "its GPU to disappear")
+    assert all(gateway.has_model("east") for gateway, _ in sites)
 
 
 def test_the_far_cap_is_named_when_a_timeout_passes(servers, lab, transport):
@@ -192,7 +253,10 @@ def test_tenants_share_a_bandwidth_and_wait_for_it(servers, lab, backend):
     inputs = {"scan": NOISE, "other": floats(NOISE["INPUT"][:, :2500])}
     done, calls = [], []
     for tenant, count in [("scan", 60), ("other", 240)]:
-        rpc, request = lab.rpc(near.address, bearer(tenant)), grpc_request("sleeper", inputs[tenant])
+        rpc, request = (
+            lab.rpc(near.address, bearer(tenant)),
+            grpc_request("sleeper", inputs[tenant]),
+        )
         for _ in range(count):
             calls.append(rpc.submit(request))
             calls[-1].add_done_callback(lambda _, name=tenant: done.append(name))
