@@ -196,18 +196,20 @@ def binary_exchange(lab, address, transport, values):
     return reply.body[int(reply.headers[length]) :]
 
 
-@pytest.mark.parametrize(("kind", "most"), [("sparse", 0.05), ("random", 1.03)])
-def test_tensors_arrive_bit_for_bit_in_few_bytes(server, lab, transport, kind, most):
+@pytest.mark.parametrize(
+    ("kind", "compression", "least", "most"),
+    [("sparse", "auto", 0, 0.05), ("random", "auto", 1, 1.03), ("sparse", "off", 1, 1.03)],
+)
+def test_tensors_arrive_bit_for_bit(server, lab, transport, kind, compression, least, most):
     # Gateways of its own, since they remember which models' data did not shrink.
-    near, _ = near_side(lab, far_side(lab, server)[0])
+    near, _ = near_side(lab, far_side(lab, server)[0], pool={"compression": compression})
     values, before = TENSORS[kind], wire_bytes(near)
     expected = binary_exchange(lab, server.address, transport, values)
     assert len(expected) == values.nbytes
     for _ in range(3):
         assert binary_exchange(lab, near.address, transport, values) == expected
     ratios = np.subtract(wire_bytes(near), before) / (3 * values.nbytes)
-    assert ratios.max() <= most
-    assert ratios.min() > (1 if kind == "random" else 0)
+    assert least < ratios.min() <= ratios.max() <= most
 
 
 def test_a_clients_own_compression_works(relay, server):

@@ -79,7 +79,8 @@ pub struct Caller {
     /// The same for all of one tenant's connections from one address.
     pub source: u64,
     pub via: Via,
-    /// Set on a link, whose replies are compressed.
+    pub is_link: bool,
+    /// Set on a link whose replies are compressed.
     packer: Option<Arc<Packer>>,
 }
 
@@ -95,7 +96,7 @@ impl Gate {
         account: Arc<Account>,
     ) -> Connection {
         let (config, tenant) = (self.config.clone(), self.roster.stranger.clone());
-        let (source, (job, via, packer)) = (hash(address.ip()), Default::default());
+        let (source, (job, via, is_link, packer)) = (hash(address.ip()), Default::default());
         let stranger = Arc::new(Caller {
             config,
             endpoint,
@@ -105,6 +106,7 @@ impl Gate {
             job,
             source,
             via,
+            is_link,
             packer,
         });
         let (certificate, is_local, refusal, seat, known, link) = Default::default();
@@ -160,15 +162,15 @@ impl Connection {
         papers: Option<Papers>,
     ) -> Result<Arc<Caller>, Status> {
         let caller = self.identify(credential).await?;
-        let Some(Papers { via, pass, passport }) = papers else { return Ok(caller) };
+        let Some(Papers { via, pass, passport, compresses }) = papers else { return Ok(caller) };
         if via.has(self.gate.config.load().id) || via.0.len() >= MOST_HOPS {
             return Err(Status::unavailable(format!(
                 "Request for unknown model: {LOOP}, or too many others"
             )));
         }
         let link = self.link.get().filter(|link| Some(link.0) == pass);
-        let mut caller =
-            Caller { via, packer: link.map(|link| link.1.clone()), ..(*caller).clone() };
+        let packer = link.filter(|_| compresses).map(|link| link.1.clone());
+        let mut caller = Caller { via, is_link: link.is_some(), packer, ..(*caller).clone() };
         // Without tenants, callers can pass for others by their addresses anyway.
         let may_relay =
             !caller.tenant.has_others() || caller.tenant.rules.load().max_guests.is_some();
@@ -252,10 +254,6 @@ impl Connection {
 impl Caller {
     pub fn limits(&self) -> Limits {
         self.config.load().limits
-    }
-
-    pub fn is_link(&self) -> bool {
-        self.packer.is_some()
     }
 
     /// Makes framed replies ready for it. `about` tells their kinds apart.

@@ -144,6 +144,7 @@ pub struct Pool {
     pub token_file: Option<PathBuf>,
     pub token_without_tls: bool,
     pub bandwidth: Option<Bandwidth>,
+    pub compression: Compression,
     pub exempt_from_caps: bool,
     pub dns: Option<Spanned<String>>,
     pub refresh: Option<Spanned<Span>>,
@@ -208,6 +209,14 @@ pub struct Scheduling {
     pub hold_jobs_above: Option<Span>,
     pub tries: Option<NonZeroU32>,
     pub migrate_after: Option<Span>,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(rename_all = "kebab-case")]
+pub enum Compression {
+    #[default]
+    Auto,
+    Off,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, clap::ValueEnum)]

@@ -132,6 +132,8 @@ pub struct Pool {
     pub headers: HeaderMap,
     /// Set if it has a `bandwidth`.
     pub wire: Option<Arc<Wire>>,
+    /// Whether its links do, both ways.
+    pub compresses: bool,
     is_exempt: bool,
     pub discovery: Option<Discovery>,
     /// Of each server, unless its own table says otherwise.

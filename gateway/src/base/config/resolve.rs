@@ -222,6 +222,7 @@ impl Resolver<'_> {
             http_tls,
             headers,
             wire,
+            compresses: table.compression == file::Compression::Auto,
             is_exempt,
             discovery,
             gpus,

@@ -2,8 +2,9 @@
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+use tidegate_protos::grpc;
 
-use super::{GatewayId, MOST_HOPS};
+use super::{ENCODING, GatewayId, MOST_HOPS};
 
 const VIA: HeaderName = HeaderName::from_static("tidegate-via");
 const PASS: HeaderName = HeaderName::from_static("tidegate-pass");
@@ -18,6 +19,8 @@ pub struct Papers {
     pub via: Via,
     pub pass: Option<u64>,
     pub passport: Option<Passport>,
+    /// It names a link's encoding, and so wants its replies in that too.
+    pub compresses: bool,
 }
 
 /// The gateways that a call has passed. Anybody is believed, since it only narrows where a call goes.
@@ -53,6 +56,7 @@ impl Papers {
             via: Via(via.split(' ').filter_map(number).take(MOST_HOPS).collect()),
             pass: number(pass),
             passport: Passport::parse(caller),
+            compresses: headers.get(grpc::ENCODING) == Some(&ENCODING),
         })
     }
 
@@ -120,8 +124,8 @@ mod tests {
             Via(vec![1, 2]).add_to(&mut headers);
             passport.add_to(&mut headers);
             Papers::stamp(&mut headers, 3, Some(9));
-            let expected =
-                Papers { via: Via(vec![1, 2, 3]), pass: Some(9), passport: Some(passport) };
+            let (via, passport) = (Via(vec![1, 2, 3]), Some(passport));
+            let expected = Papers { via, pass: Some(9), passport, compresses: false };
             assert_eq!((Papers::take(&mut headers), headers.len()), (Some(expected), 0));
         }
     }

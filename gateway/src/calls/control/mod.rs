@@ -59,7 +59,7 @@ impl Control {
     /// Holds a new job's start-up call until its tenant has room, or until near the call's `timeout`.
     pub async fn await_room(&self, caller: &Caller, timeout: Option<Duration>) {
         let patience = timeout.map_or(Duration::MAX, |timeout| timeout.mul_f64(HELD_SHARE));
-        if let Some(job) = caller.job.as_ref().filter(|_| !caller.is_link()) {
+        if let Some(job) = caller.job.as_ref().filter(|_| !caller.is_link) {
             self.stopping.run_until_cancelled(job.admitted(caller.source, patience)).await;
         }
     }

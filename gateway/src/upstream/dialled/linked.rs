@@ -29,17 +29,25 @@ struct Incoming {
 }
 
 impl Meter {
-    async fn pack(&self, kind: u8, framed: Rope) -> Rope {
+    /// `None` sends it as it is.
+    async fn pack(&self, kind: Option<u8>, framed: Rope) -> Rope {
         self.link.count_plain(Direction::Sent, framed.len());
-        self.link.packer.pack(kind, framed).await
+        match kind {
+            Some(kind) => self.link.packer.pack(kind, framed).await,
+            None => framed,
+        }
     }
 }
 
 impl Linked<'_> {
     async fn open(self, mut rpc: Rpc, more: Option<Messages>) -> Result<Incoming, CallError> {
-        let (meter, kind) =
-            (self.meter.clone(), rpc.cargo.as_ref().map_or(kind_of(rpc.path), |it| it.kind));
-        rpc.headers.insert(grpc::ENCODING, link::ENCODING);
+        let meter = self.meter.clone();
+        let kind = rpc.cargo.as_ref().map_or(kind_of(rpc.path), |it| it.kind);
+        let kind = meter.config.load().pool.compresses.then_some(kind);
+        match kind {
+            Some(_) => rpc.headers.insert(grpc::ENCODING, link::ENCODING),
+            None => rpc.headers.remove(grpc::ENCODING),
+        };
         rpc.headers.remove(grpc::ACCEPT_ENCODING);
         rpc.framed = meter.pack(kind, rpc.framed).await;
         meter.await_turn(rpc.cargo.as_ref(), rpc.framed.len()).await;
