@@ -212,6 +212,12 @@ def test_tensors_arrive_bit_for_bit(server, lab, transport, kind, compression, l
     assert least < ratios.min() <= ratios.max() <= most
 
 
+def test_headers_that_http2_forbids_do_not_cross(relay):
+    headers = {"proxy-connection": "keep-alive", "keep-alive": "timeout=5", "te": "gzip"}
+    reply = fetch(relay.address.http, "POST", "/v2/models/affine/infer", json_request(ROW), headers)
+    assert reply.json()["outputs"][0]["data"] == [4, 6, 8, 10]
+
+
 def test_a_clients_own_compression_works(relay, server):
     path, body = "/v2/models/affine/infer", gzip.compress(json_request(floats([[1] * 5000])))
     headers = {"content-encoding": "gzip", "accept-encoding": "gzip"}

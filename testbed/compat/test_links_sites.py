@@ -96,7 +96,7 @@ def test_a_gateway_that_names_itself_uses_its_server_alone(servers, lab, is_one_
     assert counted(lab, gateway, "sleeper") == servers[0].successes("sleeper")
 
 
-def test_two_ways_to_one_site_count_its_gpus_once(servers, lab):
+def test_two_ways_to_one_site_count_it_once(servers, lab):
     far, _ = far_side(lab, servers[0])
     ways = {"direct": far, "detour": near_side(lab, far)[0]}
     pools = {name: {"backends": [way.address.grpc]} for name, way in ways.items()}
@@ -104,6 +104,8 @@ def test_two_ways_to_one_site_count_its_gpus_once(servers, lab):
     wait_until(lambda: admin.metric("tidegate_model_servers", model="east") == 2, "both ways")
     assert lab.client(near.address, "grpc").infer("east", ROW).code == "OK"
     assert admin.status()["gpus"] == 1
+    for gateway in (ways["detour"], near):
+        assert counted(lab, gateway, "east") == servers[0].successes("east")
 
 
 def test_work_overflows_to_a_partner_and_comes_back(servers, lab):

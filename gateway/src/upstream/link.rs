@@ -32,9 +32,9 @@ pub struct Far {
 #[derive(Clone)]
 pub struct Cargo {
     /// For the [`Packer`].
-    pub kind: u8,
-    /// Told when it has had its turn on the pool's wire.
-    pub has_left: Arc<dyn Fn(Passage) + Send + Sync>,
+    pub kind: usize,
+    /// Told when it has had its turn on the pool's wire, and again what its reply took of that.
+    pub has_passed: Arc<dyn Fn(Passage) + Send + Sync>,
 }
 
 pub struct Link {

@@ -32,7 +32,7 @@ pub trait Upstream: Send + Sync {
     fn unary(&self, call: Rpc) -> Pending<'_, Reply>;
 
     /// A gRPC call whose replies are wanted as they come. Dropping them soon cancels it.
-    /// `more` has framed messages that follow its first.
+    /// `more` has the messages that follow its first.
     fn stream(&self, call: Rpc, more: Option<Messages>) -> Pending<'_, Replies>;
 
     /// A call to the HTTP API. Dropping the body cancels it. A [`Cargo`] is an extension.
@@ -56,7 +56,8 @@ pub trait Upstream: Send + Sync {
 }
 
 pub type Pending<'a, T> = BoxFuture<'a, Result<T, CallError>>;
-pub type Messages = BoxStream<'static, Rope>;
+/// Framed.
+pub type Messages = BoxStream<'static, (Rope, Option<Cargo>)>;
 pub type Chunks = BoxStream<'static, Result<Bytes, CallError>>;
 /// It ends after an error or [`Streamed::End`], and not before.
 pub type Replies = BoxStream<'static, Result<Streamed, CallError>>;

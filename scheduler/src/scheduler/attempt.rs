@@ -86,12 +86,12 @@ impl Scheduler {
         self.pin_sequence(id, server);
     }
 
-    /// The attempt has left, and takes `seconds` of its pool's bandwidth.
+    /// The attempt has left. It, or its reply, takes `seconds` of its pool's bandwidth.
     pub fn handle_sent(&mut self, now: Time, id: PermitId, seconds: f64, has_waited: bool) {
         let Some(Permit { server, progress, .. }) = self.permits.get_mut(id) else { return };
         let (id, server) = (*server, &mut self.fleet.servers[*server]);
         server.unsent -= u32::from(std::mem::take(&mut progress.unsent));
-        progress.least_work = seconds * f64::from(server.gpus());
+        progress.least_work = progress.least_work.max(seconds * f64::from(server.gpus()));
         self.fleet.throttled_at.extend(has_waited.then_some((server.spec.pool, now)));
         self.fleet.refresh_room(id);
         self.settle(now, Some(id));

@@ -32,6 +32,8 @@ const LARGEST_WINDOW_LOG: u32 = 20;
 const MOST_FAILURES: u8 = 5;
 /// A context takes longer to set up than a small message takes to compress.
 const KEPT_CONTEXTS: usize = 4;
+/// Kinds are told apart by a hash. Two that collide only compress less.
+const KINDS: usize = 4096;
 
 thread_local! {
     static PACKING: RefCell<Vec<CCtx<'static>>> = const { RefCell::new(Vec::new()) };
@@ -44,14 +46,14 @@ fn keep<T>(kept: &mut Vec<T>, context: T) {
 }
 
 /// Messages of one kind, such as one tenant's to one model, are expected to shrink alike.
-pub fn kind_of(names: impl Hash) -> u8 {
-    foldhash::quality::FixedState::default().hash_one(names) as u8
+pub fn kind_of(names: impl Hash) -> usize {
+    foldhash::quality::FixedState::default().hash_one(names) as usize
 }
 
 /// Compresses the kinds of message that shrink.
 pub struct Packer {
     /// By kind: failures in a row, and messages to pass over.
-    kinds: [(AtomicU8, AtomicU8); 256],
+    kinds: [(AtomicU8, AtomicU8); KINDS],
 }
 
 impl Default for Packer {
@@ -62,7 +64,7 @@ impl Default for Packer {
 
 impl Packer {
     /// Takes and gives gRPC messages with their prefixes.
-    pub async fn pack(&self, kind: u8, mut framed: Rope) -> Rope {
+    pub async fn pack(&self, kind: usize, mut framed: Rope) -> Rope {
         let mut packed = Rope::default();
         while let Some((prefix, message)) = take_message(&mut framed) {
             let smaller = if prefix.compressed { None } else { self.shrink(kind, &message).await };
@@ -72,8 +74,8 @@ impl Packer {
         packed
     }
 
-    async fn shrink(&self, kind: u8, message: &Rope) -> Option<Rope> {
-        let (failures, to_pass) = &self.kinds[usize::from(kind)];
+    async fn shrink(&self, kind: usize, message: &Rope) -> Option<Rope> {
+        let (failures, to_pass) = &self.kinds[kind % KINDS];
         if message.len() < SMALLEST
             || to_pass.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_ok()
         {
@@ -197,7 +199,7 @@ mod tests {
     }
 
     /// Whether it was compressed, and the message as it is on the wire.
-    async fn send(packer: &Packer, kind: u8, bytes: &[u8]) -> (bool, Rope) {
+    async fn send(packer: &Packer, kind: usize, bytes: &[u8]) -> (bool, Rope) {
         let mut framed = packer.pack(kind, frame(bytes.to_vec().into(), false)).await;
         take_message(&mut framed).map(|(prefix, message)| (prefix.compressed, message)).unwrap()
     }

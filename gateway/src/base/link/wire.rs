@@ -14,9 +14,10 @@ const OVERHEAD: usize = 100;
 pub struct Wire {
     /// Each way.
     pub bytes_per_second: f64,
-    /// When it will be free: by direction for the bytes that have passed, and for the messages that
-    /// have been given a turn.
-    free_at: [Mutex<Instant>; 3],
+    /// By direction: when the bytes that have passed will have had their time.
+    free_at: [Mutex<Instant>; 2],
+    /// The same for the messages that have had a turn. The others wait for this lock, in order.
+    next_turn: tokio::sync::Mutex<Instant>,
 }
 
 #[derive(Clone, Copy)]
@@ -24,8 +25,6 @@ pub enum Direction {
     Sent,
     Received,
 }
-
-const TURNS: usize = 2;
 
 /// What one message took of the wire.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,36 +35,41 @@ pub struct Passage {
 
 impl Wire {
     pub fn new(bytes_per_second: f64) -> Wire {
-        Wire { bytes_per_second, free_at: [(); 3].map(|()| Instant::now().into()) }
+        let now = Instant::now();
+        Wire { bytes_per_second, free_at: [now.into(), now.into()], next_turn: now.into() }
     }
 
     pub fn largest_write(&self) -> usize {
         ((self.bytes_per_second * BURST.as_secs_f64()) as usize).max(1500)
     }
 
-    /// Returns when the bytes begin and end.
-    fn book(&self, clock: usize, bytes: usize) -> (Instant, Instant) {
-        let (mut free_at, now) = (self.free_at[clock].lock(), Instant::now());
+    pub fn seconds_for(&self, bytes: usize) -> f64 {
+        bytes as f64 / self.bytes_per_second
+    }
+
+    fn book(&self, free_at: &mut Instant, bytes: usize) -> Instant {
+        let now = Instant::now();
         let begins = (*free_at).max(now.checked_sub(BURST).unwrap_or(now));
-        *free_at = begins + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second);
-        (begins, *free_at)
+        *free_at = begins + Duration::from_secs_f64(self.seconds_for(bytes));
+        *free_at
     }
 
     /// Counts bytes that have passed. Returns when more may.
     pub fn spend(&self, direction: Direction, bytes: usize) -> Instant {
-        self.book(direction as usize, bytes).1
+        self.book(&mut self.free_at[direction as usize].lock(), bytes)
     }
 
     /// Waits until the messages before this one have had their time. The backlog then stays in the
-    /// scheduler, and not in the connections.
+    /// scheduler, and not in the connections. One that is given up while it waits takes no time.
     pub async fn take_turn(&self, bytes: usize) -> Passage {
-        let (begins, ends) = self.book(TURNS, bytes + OVERHEAD);
-        let due = begins.max(*self.free_at[Direction::Received as usize].lock());
-        let has_waited = due > Instant::now();
-        if has_waited {
+        let asked = Instant::now();
+        let mut next_turn = self.next_turn.lock().await;
+        let due = (*next_turn).max(*self.free_at[Direction::Received as usize].lock());
+        if due > Instant::now() {
             sleep_until(due).await;
         }
-        Passage { seconds: (ends - begins).as_secs_f64(), has_waited }
+        self.book(&mut next_turn, bytes + OVERHEAD);
+        Passage { seconds: self.seconds_for(bytes + OVERHEAD), has_waited: due > asked }
     }
 }
 
@@ -83,5 +87,16 @@ mod tests {
         }
         assert_eq!(began.elapsed(), Duration::from_secs(1) - BURST);
         assert!(!waits[0] && waits[1..].iter().all(|&has_waited| has_waited));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn messages_that_are_given_up_leave_no_gap() {
+        let (wire, began) = (Wire::new(1e6), Instant::now());
+        wire.take_turn(1_000_000 - OVERHEAD).await;
+        for _ in 0..5 {
+            assert!(tokio::time::timeout(BURST, wire.take_turn(50_000_000)).await.is_err());
+        }
+        wire.take_turn(1).await;
+        assert_eq!(began.elapsed(), Duration::from_secs(1));
     }
 }

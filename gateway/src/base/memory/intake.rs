@@ -17,6 +17,8 @@ use crate::base::{link::Unpacker, tasks::let_others_run};
 const OVERHEAD: usize = 8 * 1024;
 /// A body that has had to wait asks for this much at once, so that most need only one helping.
 const HELPING: usize = 4 << 20;
+/// What a decoder can take in before it gives anything out: one block of zstd.
+const DECODER: usize = 128 * 1024;
 
 /// A whole, uncompressed request.
 pub struct Body {
@@ -105,6 +107,7 @@ impl Intake {
         if self.inflater.is_none() {
             return self.keep(chunk, throttle).await;
         }
+        self.fund(DECODER.min(self.most), throttle).await;
         let mut unread = chunk.len();
         while let Some(slice) = self
             .inflater
@@ -127,6 +130,12 @@ impl Intake {
         if len > self.most {
             return Err(too_large(self.most));
         }
+        self.fund(len, throttle).await;
+        self.bytes.push(chunk);
+        Ok(())
+    }
+
+    async fn fund(&mut self, len: usize, throttle: &mut impl Throttle) {
         let held = self.lease.bytes();
         // Asking ahead saves taking the lock for each chunk.
         let up_to = |bytes: usize| bytes.min(self.most) - held;
@@ -135,8 +144,6 @@ impl Intake {
             self.lease.grow(up_to(len + HELPING), self.most - held).await;
             throttle.resume();
         }
-        self.bytes.push(chunk);
-        Ok(())
     }
 
     /// Whether memory is already set aside for more bytes.

@@ -8,4 +8,4 @@ mod tests;
 
 pub use budget::{Account, Budget, Lease, Share};
 pub use intake::{Body, Intake, Packing, Patience, Throttle};
-pub use outgoing::Outgoing;
+pub use outgoing::{Backlog, Outgoing};

@@ -5,6 +5,7 @@ use std::{
 
 use bytes::Buf;
 use tidegate_protos::Rope;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Account, Lease};
 
@@ -16,6 +17,7 @@ pub struct Outgoing {
     bytes: Rope,
     account: Arc<Account>,
     _lease: Lease,
+    _place: Option<OwnedSemaphorePermit>,
 }
 
 impl Outgoing {
@@ -24,11 +26,31 @@ impl Outgoing {
             _lease: account.for_sending(bytes.len() + OVERHEAD),
             account: account.clone(),
             bytes,
+            _place: None,
         }
     }
 
     pub fn into_bytes(self) -> Rope {
         self.bytes
+    }
+}
+
+/// Holds one call's unsent bytes far under its connection's allowance. A link's or a proxy's
+/// connection carries many clients, and one that stops reading must not hold up the rest.
+pub struct Backlog {
+    room: Arc<Semaphore>,
+    most: u32,
+}
+
+impl Backlog {
+    pub fn new(account: &Account) -> Backlog {
+        let most = (account.allowance() / 64).clamp(1, 1 << 20);
+        Backlog { room: Semaphore::new(most).into(), most: most as u32 }
+    }
+
+    pub async fn admit(&self, outgoing: Outgoing) -> Outgoing {
+        let bytes = (outgoing.bytes.len() + OVERHEAD).min(self.most as usize) as u32;
+        Outgoing { _place: self.room.clone().acquire_many_owned(bytes).await.ok(), ..outgoing }
     }
 }
 

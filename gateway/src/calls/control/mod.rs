@@ -136,7 +136,9 @@ impl Control {
             (config_holder(&view, model)?, ModelAction::Config.path(name, model.version.as_str()));
         let ask = async {
             let mut request = http_get(&path)?;
-            caller.via.add_to(request.headers_mut());
+            if holder.is_gateway {
+                caller.via.add_to(request.headers_mut());
+            }
             whole_response(holder.backend.upstream.http(request).await?, Reply::CONTROL_LIMIT).await
         };
         if holder.backend.is_up()

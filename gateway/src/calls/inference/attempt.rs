@@ -195,7 +195,8 @@ pub async fn attempt<E: Exchange>(
 /// A gateway has dealt with its own servers' faults. What it still passes on is the request's.
 fn from_gateway(outcome: Outcome, status: &Status) -> Outcome {
     match outcome {
-        Outcome::Fatal | Outcome::WorkerCrashed => Outcome::Invalid,
+        // Its deadline most likely passed in that gateway's queue.
+        Outcome::Fatal | Outcome::WorkerCrashed | Outcome::Expired => Outcome::Invalid,
         Outcome::Failed if status.message.ends_with(POISON) => Outcome::Invalid,
         // The link's credential is at fault, and another pool may do.
         _ if status.code == Code::UNAUTHENTICATED => Outcome::Failed,

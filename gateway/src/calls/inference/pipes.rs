@@ -16,7 +16,7 @@ use tidegate_protos::{
 use tidegate_scheduler::ServerId;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::upstream::{Backend, Replies, Rpc, Streamed, next_reply};
+use crate::upstream::{Backend, Cargo, Replies, Rpc, Streamed, next_reply};
 
 /// How often a pipe that hears nothing checks whether anybody still waits.
 const LOOK_EVERY: Duration = Duration::from_secs(60);
@@ -26,7 +26,7 @@ pub struct Pipes(Mutex<HashMap<ServerId, Pipe>>);
 
 /// It lasts while it has steps out, and the scheduler bounds those.
 struct Pipe {
-    steps: mpsc::UnboundedSender<Rope>,
+    steps: mpsc::UnboundedSender<(Rope, Option<Cargo>)>,
     waiters: VecDeque<oneshot::Sender<Result<Reply, CallError>>>,
 }
 
@@ -40,7 +40,7 @@ impl Pipes {
         let (waiter, reply) = oneshot::channel();
         match self.0.lock().entry(backend.id) {
             Entry::Occupied(mut pipe) => {
-                let _ = pipe.get().steps.send(call.framed);
+                let _ = pipe.get().steps.send((call.framed, call.cargo));
                 pipe.get_mut().waiters.push_back(waiter);
             }
             Entry::Vacant(place) => {
@@ -58,7 +58,7 @@ impl Pipes {
         self: Arc<Self>,
         backend: Arc<Backend>,
         call: Rpc,
-        mut more: mpsc::UnboundedReceiver<Rope>,
+        mut more: mpsc::UnboundedReceiver<(Rope, Option<Cargo>)>,
     ) {
         let more = stream::poll_fn(move |cx| more.poll_recv(cx)).boxed();
         let relay = async {

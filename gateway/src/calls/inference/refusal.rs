@@ -80,7 +80,8 @@ impl Inference {
 
 /// What a gateway that holds the model says of its limits.
 fn far_limit(record: &Record) -> Option<String> {
-    record.model.as_ref()?.holders.iter().filter(|holder| holder.is_link()).find_map(|holder| {
+    let (holders, pools) = (&record.model.as_ref()?.holders, record.tenant.rules.load().pools);
+    holders.iter().filter(|it| it.is_link() && pools.contains(it.pool.index)).find_map(|holder| {
         let limit =
             Some(holder.backend.upstream.link()?.state().limit).filter(|it| !it.is_empty())?;
         Some(format!("beyond pool '{}', {limit}", holder.pool.name))

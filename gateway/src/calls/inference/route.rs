@@ -48,8 +48,8 @@ impl Origin {
         let (mut route, tenant, head) = (Route::default(), &record.tenant, &record.job.head);
         if holder.is_gateway || holder.pool.wire.is_some() {
             let dispatcher = dispatcher.clone();
-            let has_left = Arc::new(move |passage| dispatcher.sent(permit, passage));
-            route.cargo = Some(Cargo { kind: kind_of((&tenant.name, &head.model)), has_left });
+            let has_passed = Arc::new(move |passage| dispatcher.sent(permit, passage));
+            route.cargo = Some(Cargo { kind: kind_of((&tenant.name, &head.model)), has_passed });
         }
         if holder.is_gateway {
             self.via.add_to(&mut route.headers);

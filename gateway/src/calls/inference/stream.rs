@@ -103,11 +103,11 @@ impl Inference {
     }
 
     /// Gives `write` each reply but the last as it comes.
-    pub async fn decoupled(
+    pub async fn decoupled<Written: Future<Output = ()>>(
         self: &Arc<Self>,
         call: &GrpcCall,
         request: StreamRequest,
-        write: impl Fn(Rope),
+        write: impl Fn(Rope) -> Written,
     ) -> Result<Rope, Status> {
         let alias = request.outbound.alias.clone();
         let Handled { reply, mut record, flight } =
@@ -115,18 +115,17 @@ impl Inference {
         let failure = match (reply, flight) {
             (Ok(Opening::Open(first, mut replies)), Some(mut flight)) => {
                 let model = record.job.head.model.clone();
-                write(call.caller.pack(&model, first).await);
                 let mut relayed = 0;
                 let rest = async {
+                    write(call.caller.pack(&model, first).await).await;
                     loop {
                         let message = match next_reply(&mut replies).await? {
                             Streamed::Message(message) => message,
                             Streamed::End(end) => return Ok(end.status),
                         };
                         relayed += message.len();
-                        write(
-                            call.caller.pack(&model, frame(restored(&alias, message), false)).await,
-                        );
+                        let framed = frame(restored(&alias, message), false);
+                        write(call.caller.pack(&model, framed).await).await;
                         call.caller.account.unclogged().await;
                     }
                 };

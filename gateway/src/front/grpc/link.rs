@@ -55,7 +55,7 @@ pub async fn tunnel(api: &Api, mut call: GrpcCall, reader: Reader, mut writer: W
     let relay = async {
         while let Some(Ok(piece)) = body.frame().await {
             let bytes = piece.into_data().map(|data| data.into_bytes()).unwrap_or_default();
-            writer.send(caller.pack(&about, frame(bytes, false)).await);
+            writer.send_when_read(caller.pack(&about, frame(bytes, false)).await).await;
             if !hyper::body::Body::is_end_stream(&body) {
                 caller.account.unclogged().await;
             }

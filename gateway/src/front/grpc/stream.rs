@@ -96,7 +96,7 @@ impl Relay<'_> {
                 request = requests.next(), if ended.is_none() => {
                     match request {
                         Some(Ok((request, place))) if request.is_decoupled => decoupled.push(async move {
-                            (inference.decoupled(self.call, request, |framed| self.writer.send(framed)).await, place)
+                            (inference.decoupled(self.call, request, |framed| self.writer.send_when_read(framed)).await, place)
                         }),
                         Some(Ok((request, place))) => {
                             let index = next_index;

@@ -8,7 +8,7 @@ use tidegate_protos::{
     grpc::{ACCEPT_ENCODING, CONTENT_TYPE, Reply},
 };
 
-use crate::base::memory::{Account, Outgoing};
+use crate::base::memory::{Account, Backlog, Outgoing};
 
 /// Answers one call. Sending fails only if the client has gone, and then nothing is left to do.
 pub struct Writer {
@@ -19,6 +19,7 @@ pub struct Writer {
 pub struct StreamWriter {
     /// Shared by the messages in progress, all on one task.
     stream: Mutex<SendStream<Outgoing>>,
+    backlog: Backlog,
     account: Arc<Account>,
 }
 
@@ -56,7 +57,8 @@ impl Writer {
     }
 
     pub fn into_stream(mut self, headers: HeaderMap) -> Option<StreamWriter> {
-        Some(StreamWriter { stream: self.begin(headers, false)?.into(), account: self.account })
+        let (stream, backlog) = (self.begin(headers, false)?.into(), Backlog::new(&self.account));
+        Some(StreamWriter { stream, backlog, account: self.account })
     }
 }
 
@@ -65,6 +67,12 @@ impl StreamWriter {
         if !framed.is_empty() {
             let _ = self.stream.lock().send_data(Outgoing::new(framed, &self.account), false);
         }
+    }
+
+    /// For replies whose server can be made to wait.
+    pub async fn send_when_read(&self, framed: Rope) {
+        let outgoing = self.backlog.admit(Outgoing::new(framed, &self.account)).await;
+        let _ = self.stream.lock().send_data(outgoing, false);
     }
 
     pub async fn cancelled(&self) {

@@ -145,6 +145,7 @@ fn strip_hop_headers(headers: &mut HeaderMap) {
         header::TRAILER,
         header::UPGRADE,
         HeaderName::from_static("keep-alive"),
+        HeaderName::from_static("proxy-connection"),
     ];
     // Comparing a few names is cheaper than hashing all of these.
     while let Some(name) = headers.keys().find(|name| names.contains(name)).cloned() {

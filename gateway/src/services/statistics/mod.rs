@@ -53,7 +53,23 @@ pub struct Totals {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Source {
     pool: u8,
-    is_link: bool,
+    /// How many links lie between here and the servers.
+    distance: usize,
+}
+
+impl Source {
+    /// `None` for a link to a site that another leads to as well, in fewer steps.
+    fn of(backend: &Backend, model: Option<&Arc<ModelVersion>>) -> Option<Source> {
+        let pool = backend.pool().index;
+        if backend.far_gateway().is_none() {
+            return Some(Source { pool, distance: 0 });
+        }
+        let holders = &model?.holders;
+        let site = holders.iter().find(|holder| holder.backend.id == backend.id)?.path.last();
+        let ways = holders.iter().filter(|holder| holder.path.last() == site);
+        let shortest = ways.min_by_key(|holder| holder.path.len())?;
+        (shortest.backend.id == backend.id).then(|| Source { pool, distance: shortest.path.len() })
+    }
 }
 
 #[derive(Default)]
@@ -74,8 +90,8 @@ impl Totals {
 
     /// An entry for each of `models`, over `pools`, at least as new as the call.
     ///
-    /// Another gateway is told of links only for a model that has no server here, and only what is
-    /// already known. Otherwise two that name each other would count each other's work for ever.
+    /// Another gateway is told only of the nearest servers, and only what is already known of those
+    /// beyond a link. Otherwise two that name each other would count each other's work for ever.
     pub async fn fresh(
         self: &Arc<Self>,
         models: &[&Arc<ModelVersion>],
@@ -104,8 +120,9 @@ impl Totals {
             let mut entry = ModelStatistics { name, version, ..Default::default() };
             counters::add(&mut entry, &ModelStatistics::default());
             let own = sums.get(&(model.name.clone(), model.version.clone())).into_iter().flatten();
-            let has_links = !is_for_gateway || model.holders.iter().all(|holder| holder.is_link());
-            own.filter(|(source, _)| pools.contains(source.pool) && (has_links || !source.is_link))
+            let nearest = model.holders.iter().map(|holder| holder.path.len()).min();
+            let reach = nearest.filter(|_| is_for_gateway).unwrap_or(usize::MAX);
+            own.filter(|(source, _)| pools.contains(source.pool) && source.distance <= reach)
                 .for_each(|(_, sum)| counters::add(&mut entry, sum));
             entry
         });
@@ -216,10 +233,10 @@ impl Totals {
             let catalog = self.catalog.load();
             sums.retain(|key, _| catalog.find(key).is_some());
         }
-        let source =
-            Source { pool: backend.pool().index, is_link: backend.far_gateway().is_some() };
-        let sum = sums.entry(key.clone()).or_default().entry(source).or_default();
-        counters::add(sum, change.as_ref().unwrap_or(reading));
+        if let Some(source) = Source::of(backend, self.catalog.load().find(key)) {
+            let sum = sums.entry(key.clone()).or_default().entry(source).or_default();
+            counters::add(sum, change.as_ref().unwrap_or(reading));
+        }
 
         // A model's first execution is its warm-up, and says nothing about its speed.
         let is_warm = before.is_some_and(|before| before.execution_count > 0);

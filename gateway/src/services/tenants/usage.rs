@@ -66,8 +66,12 @@ impl Ledger {
                     (pool.map_or("", |pool| &pool.name), model.map_or("", |model| &model.name));
                 let (mut rows, mut key) =
                     (self.0.lock(), [&tenant.name, pool, model].map(String::from));
-                if rows.len() >= MAX_ROWS && !rows.contains_key(&key) {
-                    key = [&tenant.rules.load().name, "", "(other)"].map(String::from);
+                // A relay chooses its guests' names, and must leave room for other tenants.
+                let rules = tenant.rules.load();
+                let is_guest = rules.max_guests.is_some() && tenant.name != rules.name;
+                let most = if is_guest { MAX_ROWS / 2 } else { MAX_ROWS };
+                if rows.len() >= most && !rows.contains_key(&key) {
+                    key = [&rules.name, "", "(other)"].map(String::from);
                 }
                 rows.entry(key).or_default().clone()
             });
@@ -99,8 +103,8 @@ pub fn add_growth(total: &[UsageRow], before: &[UsageRow], now: &[UsageRow]) -> 
     for row @ UsageRow { usage, .. } in now {
         let (mut key, old) = (key(row), before.get(&key(row)).copied().unwrap_or_default());
         if sums.len() >= MAX_ROWS && !sums.contains_key(&key) {
-            key =
-                [row.tenant.split(':').next().unwrap_or_default(), "", "(other)"].map(String::from);
+            key = [row.tenant.split([':', '/']).next().unwrap_or_default(), "", "(other)"]
+                .map(String::from);
         }
         sums.entry(key).or_default().add(Usage {
             gpu_seconds: usage.gpu_seconds - old.gpu_seconds,

@@ -26,17 +26,8 @@ struct Incoming {
     call: Call,
     meter: Meter,
     limit: usize,
-}
-
-impl Meter {
-    /// `None` sends it as it is.
-    async fn pack(&self, kind: Option<u8>, framed: Rope) -> Rope {
-        self.link.count_plain(Direction::Sent, framed.len());
-        match kind {
-            Some(kind) => self.link.packer.pack(kind, framed).await,
-            None => framed,
-        }
-    }
+    cargo: Option<Cargo>,
+    wire_bytes: usize,
 }
 
 impl Linked<'_> {
@@ -49,18 +40,11 @@ impl Linked<'_> {
             None => rpc.headers.remove(grpc::ENCODING),
         };
         rpc.headers.remove(grpc::ACCEPT_ENCODING);
-        rpc.framed = meter.pack(kind, rpc.framed).await;
-        meter.await_turn(rpc.cargo.as_ref(), rpc.framed.len()).await;
-        let more = more.map(|more| {
-            let meter = meter.clone();
-            let pack = move |framed| {
-                let meter = meter.clone();
-                async move { meter.pack(kind, framed).await }
-            };
-            more.then(pack).boxed()
-        });
-        let limit = rpc.reply_limit;
-        Ok(Incoming { call: open_stream(self.channel, rpc, more).await?, meter, limit })
+        rpc.framed = meter.prepare(kind, rpc.cargo.as_ref(), rpc.framed).await;
+        let (limit, cargo) = (rpc.reply_limit, rpc.cargo.take());
+        let more = more.map(|more| meter.pace(kind, more));
+        let call = open_stream(self.channel, rpc, more).await?;
+        Ok(Incoming { call, meter, limit, cargo, wire_bytes: 0 })
     }
 
     pub async fn unary(self, rpc: Rpc) -> Result<Reply, CallError> {
@@ -133,11 +117,13 @@ fn response(status: StatusCode, headers: HeaderMap, body: Chunks) -> Response<Ch
 
 impl Incoming {
     async fn message(&mut self) -> Result<Option<Rope>, CallError> {
-        let message = match self.call.prefixed_message(self.limit).await? {
-            Some((Prefix { compressed: true, .. }, packed)) => unpack(packed, self.limit).await,
-            Some((_, message)) => Ok(message),
-            None => return Ok(None),
+        let Some((prefix, message)) = self.call.prefixed_message(self.limit).await? else {
+            return Ok(None);
         };
+        self.wire_bytes += message.len();
+        self.meter.count_reply(self.cargo.as_ref(), self.wire_bytes);
+        let message =
+            if prefix.compressed { unpack(message, self.limit).await } else { Ok(message) };
         let message = message.map_err(|error| match error {
             InflateError::TooLarge(limit) => CallError::TooLarge(limit),
             _ => CallError::Broken(format!("the far gateway's reply is unreadable: {error}")),

@@ -3,7 +3,6 @@
 use std::{
     io::{self, IoSlice},
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -14,16 +13,8 @@ use tokio::{
     time::{Instant, Sleep, sleep_until},
 };
 
-use crate::{
-    base::{config::BackendConfig, link::Direction, live::Live},
-    upstream::Link,
-};
-
-#[derive(Clone)]
-pub struct Meter {
-    pub config: Live<BackendConfig>,
-    pub link: Arc<Link>,
-}
+use super::Meter;
+use crate::base::link::Direction;
 
 pub struct Metered {
     stream: Stream,

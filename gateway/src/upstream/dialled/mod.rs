@@ -2,6 +2,7 @@
 
 mod http_pool;
 mod linked;
+mod meter;
 mod metered;
 mod probe;
 mod shield;
@@ -11,11 +12,16 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{StreamExt, future::BoxFuture, stream};
-use http::{HeaderMap, Request, Response};
+use futures_util::{
+    StreamExt,
+    future::BoxFuture,
+    stream::{self, BoxStream},
+};
+use http::{HeaderMap, Request, Response, header::CONTENT_LENGTH};
 use http_pool::HttpPool;
 use linked::Linked;
-use metered::{Meter, Metered};
+use meter::Meter;
+use metered::Metered;
 use probe::Probes;
 use shield::Shield;
 use tidegate_protos::{
@@ -26,9 +32,7 @@ use tidegate_protos::{
 };
 use tokio::sync::Mutex;
 
-use super::{
-    Cargo, Chunks, Link, Messages, Pending, Probed, Replies, Rpc, Streamed, Upstream, http_get,
-};
+use super::{Chunks, Link, Messages, Pending, Probed, Replies, Rpc, Streamed, Upstream, http_get};
 use crate::base::{
     config::{BackendConfig, Config},
     link::{HELLO, Hello, Papers},
@@ -81,8 +85,8 @@ impl Dialled {
         }
     }
 
-    /// One of this thread's gRPC connections, and whether it is a link.
-    async fn line(&self) -> Result<(Channel, bool), CallError> {
+    /// One of this thread's gRPC connections.
+    async fn line(&self) -> Result<Line, CallError> {
         let (lines, is_gateway) = (
             &self.lines[worker_index().unwrap_or(self.lines.len() - 1)],
             self.meter.link.is_gateway(),
@@ -100,7 +104,7 @@ impl Dialled {
         if is_gateway && line.is_link.is_none() {
             line.is_link = Box::pin(self.greet(&line.channel)).await?;
         }
-        Ok((line.channel.clone(), line.is_link == Some(true)))
+        Ok(line.clone())
     }
 
     /// `None` if it was refused. The call that follows will be too, and say why.
@@ -136,44 +140,36 @@ impl Dialled {
     }
 }
 
-impl Meter {
-    async fn await_turn(&self, cargo: Option<&Cargo>, bytes: usize) {
-        let Some(cargo) = cargo else { return };
-        let wire = self.config.load().pool.wire.clone();
-        if let Some(wire) = wire {
-            (cargo.has_left)(Box::pin(wire.take_turn(bytes)).await);
-        }
-    }
-}
-
 impl Upstream for Dialled {
     fn unary(&self, mut rpc: Rpc) -> Pending<'_, Reply> {
         Box::pin(async move {
-            let (channel, is_link) = self.line().await?;
-            self.address(&mut rpc.headers, is_link);
-            if is_link {
+            let Line { channel, is_link } = self.line().await?;
+            self.address(&mut rpc.headers, is_link == Some(true));
+            if is_link == Some(true) {
                 return Box::pin(Linked { channel, meter: &self.meter }.unary(rpc)).await;
             }
             let Rpc { path, headers, framed, reply_limit, cargo } = rpc;
             self.meter.await_turn(cargo.as_ref(), framed.len()).await;
             let call = async move { channel.unary(path, headers, framed, reply_limit).await };
-            match path {
+            let reply = match path {
                 method!("ModelInfer") | method!("ModelStreamInfer") => {
                     self.shield.around(call).await
                 }
                 _ => call.await,
-            }
+            };
+            reply.inspect(|reply| self.meter.count_reply(cargo.as_ref(), reply.framed.len()))
         })
     }
 
     fn stream(&self, mut rpc: Rpc, more: Option<Messages>) -> Pending<'_, Replies> {
         Box::pin(async move {
-            let (channel, is_link) = self.line().await?;
-            self.address(&mut rpc.headers, is_link);
-            if is_link {
+            let Line { channel, is_link } = self.line().await?;
+            self.address(&mut rpc.headers, is_link == Some(true));
+            if is_link == Some(true) {
                 return Linked { channel, meter: &self.meter }.stream(rpc, more).await;
             }
             self.meter.await_turn(rpc.cargo.as_ref(), rpc.framed.len()).await;
+            let more = more.map(|more| self.meter.pace(None, more));
             let (shield, limit) = (self.shield.clone(), rpc.reply_limit);
             let opening = async move {
                 Ok(shield.around_replies(replies(open_stream(channel, rpc, more).await?, limit)))
@@ -185,7 +181,7 @@ impl Upstream for Dialled {
     fn http(&self, mut request: Request<Rope>) -> Pending<'_, Response<Chunks>> {
         Box::pin(async move {
             if self.meter.link.is_gateway()
-                && let (channel, true) = Box::pin(self.line()).await?
+                && let Line { channel, is_link: None | Some(true) } = Box::pin(self.line()).await?
             {
                 self.address(request.headers_mut(), true);
                 let limit = self.settings.load().limits.message_size.max(Reply::CONTROL_LIMIT);
@@ -194,7 +190,13 @@ impl Upstream for Dialled {
             self.address(request.headers_mut(), false);
             let (config, cargo) = (self.config.load_full(), request.extensions_mut().remove());
             self.meter.await_turn(cargo.as_ref(), request.body().len()).await;
-            self.http.send(&config.http, &config.pool.http_tls, Some(&self.meter), request).await
+            let (address, tls) = (&config.http, &config.pool.http_tls);
+            let response = self.http.send(address, tls, Some(&self.meter), request).await?;
+            let length = cargo
+                .as_ref()
+                .and_then(|_| response.headers().get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok());
+            self.meter.count_reply(cargo.as_ref(), length.unwrap_or(0));
+            Ok(response)
         })
     }
 
@@ -232,7 +234,7 @@ impl Upstream for Dialled {
 async fn open_stream(
     channel: Channel,
     rpc: Rpc,
-    more: Option<Messages>,
+    more: Option<BoxStream<'static, Rope>>,
 ) -> Result<Call, CallError> {
     let (mut body, call) = channel.start(rpc.path, rpc.headers).await?;
     // If a send fails the stream is dead, and the response says why.
