@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     JobId, Time,
-    tuning::{FIRST_JOBS, FOLLOWS, SIBLINGS, START_PATIENCE},
+    tuning::{FIRST_JOBS, FOLLOWS, SIBLINGS, START_MEMORY, START_PATIENCE},
 };
 
 #[derive(Debug, Default)]
@@ -59,7 +59,7 @@ impl Door {
 
     pub fn note_request(&mut self, now: Time, job: JobId) {
         if let Some((ticket, may_go_on)) = self.starting.get_mut(&job) {
-            self.slowest_start = now.since(ticket.since).max(0.9 * self.slowest_start);
+            self.slowest_start = now.since(ticket.since).max(START_MEMORY * self.slowest_start);
             *may_go_on = false;
         }
     }

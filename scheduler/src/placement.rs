@@ -226,10 +226,8 @@ impl Placement<'_> {
             }
         }
         // Among many busy servers of one speed, the first few would get all the work.
-        let count = model.ranked.len();
-        for step in
-            (0..CANDIDATES).filter(|_| !has_many_idle && self.fleet.with_room[0].len() > most)
-        {
+        let (count, are_many) = (model.ranked.len(), self.fleet.with_room[0].len() > most);
+        for step in (0..CANDIDATES).filter(|_| are_many && !has_many_idle && count > 0) {
             let ranked = &model.ranked[(model.dispatches + step * count / CANDIDATES) % count];
             if self.fleet.is_open(ranked) {
                 self.consider(ranked, among, &mut offers);

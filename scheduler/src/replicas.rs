@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     Pools, Slice, TenantSpec,
-    tuning::{CONTENDED, GROWTH, LEAST_PART, OPPORTUNISM, SHARE_MARGIN},
+    tuning::{AT_CAP, CONTENDED, GROWTH, LEAST_PART, OPPORTUNISM, SHARE_MARGIN},
 };
 
 /// One tenant at one replica.
@@ -139,7 +139,7 @@ fn divide(
             let total = rivals().map(TenantDemand::gpus).sum::<f64>() + (gpus - in_use).max(0.0);
             let waits_elsewhere = |other: &&TenantDemand| {
                 other.replicas[1..].iter().any(|presence| presence.is_backlogged)
-                    && other.spec.cap.is_none_or(|cap| other.gpus() < 0.9 * cap)
+                    && other.spec.cap.is_none_or(|cap| other.gpus() < AT_CAP * cap)
             };
             let waiting: Vec<_> = rivals().filter(waits_elsewhere).take(2).collect();
             let level = fill(&rivals().map(TenantDemand::bid).collect::<Vec<_>>(), total);

@@ -1,4 +1,4 @@
-//! Every constant of the scheduler, with its reason. Times are in seconds.
+//! Every constant that tunes the scheduler, with its reason. Times are in seconds.
 
 // Learning
 
@@ -8,6 +8,8 @@ pub const MEMORY: f64 = 0.7;
 pub const SHAPE_MEMORY: f64 = 30.0;
 /// Batches of one size show a change of speed once there have been this many, over this long.
 pub const ESTABLISHED: (f64, f64) = (4.0, 0.5);
+/// No size counts as more batches than this, or the commonest would decide a curve alone.
+pub const MOST_WEIGHT: f64 = 16.0;
 /// Sizes closer than this ratio say more about noise than about the shape of a curve.
 pub const LEAST_SPREAD: f64 = 1.5;
 /// Sizes are told apart by half doublings, and this many span a range of 4,096 to 1.
@@ -28,6 +30,8 @@ pub const SOLO_LASTS: f64 = 10.0;
 pub const SOLO_BATCHES: u32 = 4;
 /// Batches that take turns finish in order, but for races. Above this share, they run side by side.
 pub const OVERTAKING: f64 = 0.2;
+/// A reply that follows another within this share of a batch's time is of the same batch.
+pub const SHORTEST_GAP: f64 = 0.25;
 /// The most of a batch's time that is taken to be spent off the GPU: in seconds, and as a share.
 /// Triton's Python backend spends 1.5 ms. A larger difference is an error of the measurement.
 pub const OFF_GPU: (f64, f64) = (0.003, 0.5);
@@ -70,8 +74,9 @@ pub const MOST_UNSENT: u32 = 3;
 
 // Whose turn
 
-/// Work that a node may catch up on, for every four GPUs. More would let idleness save up a burst.
+/// Work that a node may catch up on, for so many GPUs. More would let idleness save up a burst.
 pub const CREDIT: f64 = 0.25;
+pub const CREDIT_GPUS: f64 = 4.0;
 /// A line that its tenant's use of other servers shuts out still gets a turn this often.
 pub const STARVING_AFTER: f64 = 1.0;
 /// How long a server may stay with its model out of turn: so many batches, or so many times a
@@ -116,6 +121,8 @@ pub const RECHECK_EVERY: usize = 16;
 /// A request keeps its place while it has this many times the time that it should need. Work that
 /// just misses is wasted, and a request that is wrongly set aside still gets spare capacity.
 pub const DEADLINE_MARGIN: f64 = 2.0;
+/// A forecast is rarely exceeded by more than this many of its usual errors.
+pub const SPREADS: f64 = 3.0;
 /// A request fails early only with less than this share left of what the fastest server needs.
 pub const HOPE: f64 = 0.8;
 /// The share of a deadline, and its bounds, by which an error must precede the client's own timer.
@@ -131,6 +138,8 @@ pub const SIBLINGS: f64 = 16.0;
 pub const FOLLOWS: f64 = 1.0;
 /// A job that sends nothing stops counting as starting after this many times `hold_jobs_above`.
 pub const START_PATIENCE: f64 = 4.0;
+/// The slowest start fades by this with each new one, so one straggler is soon forgotten.
+pub const START_MEMORY: f64 = 0.9;
 /// The time in which autoscaling should clear what waits.
 pub const DEMAND_HORIZON: f64 = 1.0;
 /// After this wait, pools that are not preferred are asked for too.
@@ -185,6 +194,8 @@ pub const GROWTH: f64 = 1.2;
 pub const LEAST_PART: f64 = 0.02;
 /// Pools that are used less than this have room for everybody.
 pub const CONTENDED: f64 = 0.8;
+/// A tenant that uses this much of its cap is held by that, and is nobody's rival.
+pub const AT_CAP: f64 = 0.9;
 /// A share is a ceiling, so it is set a little high to leave no GPU idle.
 pub const SHARE_MARGIN: f64 = 1.02;
 /// An opportunistic tenant's weight, beside its own.

@@ -333,18 +333,12 @@ pub enum Verdict {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
+    /// Start this attempt.
     Dispatch(Dispatch),
     /// Stop this attempt, and finish its permit.
-    Abort {
-        request: RequestId,
-        permit: PermitId,
-    },
+    Abort { request: RequestId, permit: PermitId },
     /// The request ends without a server's answer.
-    Refuse {
-        request: RequestId,
-        why: Refusal,
-        waited_for: Option<Wait>,
-    },
+    Refuse { request: RequestId, why: Refusal, waited_for: Option<Wait> },
     /// A job that was held may start.
     Admit(JobId),
 }

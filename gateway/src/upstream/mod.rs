@@ -63,7 +63,7 @@ pub type Chunks = BoxStream<'static, Result<Bytes, CallError>>;
 pub type Replies = BoxStream<'static, Result<Streamed, CallError>>;
 
 /// A gRPC call with one request message.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Rpc {
     pub path: &'static str,
     pub headers: HeaderMap,

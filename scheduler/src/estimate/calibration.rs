@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Statistics, Time,
     average::Average,
-    tuning::{HEADROOM, JITTER, MOST_CORRECTION, OFF_GPU, SOLO_BATCHES, SOLO_LASTS},
+    tuning::{HEADROOM, JITTER, MOST_CORRECTION, OFF_GPU, SHORTEST_GAP, SOLO_BATCHES, SOLO_LASTS},
 };
 
 /// A unit of work is one of size. A batch has `overhead` more of them.
@@ -71,7 +71,7 @@ impl Calibration {
     pub fn add(&mut self, now: Time, request: &Served, gap: Gap, meter: &mut Meter) -> f64 {
         let units = self.units(request.size, request.batch);
         // A batch's first reply gets its whole gap, and the others follow at once.
-        let least = self.per_unit().unwrap_or(request.per_unit) * units / 4.0;
+        let least = self.per_unit().unwrap_or(request.per_unit) * units * SHORTEST_GAP;
         self.since_batch += gap.seconds;
         if self.since_batch > least {
             (self.company, self.since_batch, self.seen_at) = (gap.company, 0.0, Some(now));

@@ -4,7 +4,7 @@ use super::speed::{Curve, Speed};
 use crate::{
     Batches, Execution, Statistics, Time,
     average::Average,
-    tuning::{HEADROOM, JITTER, REFIT_EVERY, SETTLED, STATISTICS_LAST, UNMERGED_ROUNDS},
+    tuning::{HEADROOM, JITTER, REFIT_EVERY, SETTLED, SPREADS, STATISTICS_LAST, UNMERGED_ROUNDS},
 };
 
 /// What is known of a lane. Sizes are in the units of [`crate::Request::size`].
@@ -248,7 +248,7 @@ impl Observer {
 
     /// Seconds to add to a forecast for a time that is rarely exceeded.
     pub fn uncertainty(&self) -> f64 {
-        3.0 * self.spread.or(0.0)
+        SPREADS * self.spread.or(0.0)
     }
 
     pub fn evidence(&self) -> Evidence {

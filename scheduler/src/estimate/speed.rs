@@ -3,7 +3,7 @@
 use crate::{
     Time,
     average::Average,
-    tuning::{ESTABLISHED, LEAST_SPREAD, MOST_CORRECTION, MOST_SIZES, SHAPE_MEMORY},
+    tuning::{ESTABLISHED, LEAST_SPREAD, MOST_CORRECTION, MOST_SIZES, MOST_WEIGHT, SHAPE_MEMORY},
 };
 
 /// A batch of `size` takes `fixed + per_unit * size` seconds.
@@ -93,7 +93,7 @@ impl Speed {
         let share = (elapsed / bucket.watched).min(count / (bucket.count + count));
         bucket.size += (size - bucket.size) * share;
         bucket.seconds += (seconds / self.drift.or(1.0) - bucket.seconds) * share;
-        bucket.count = (bucket.count + count).min(4.0 * ESTABLISHED.0);
+        bucket.count = (bucket.count + count).min(MOST_WEIGHT);
         bucket.updated = now;
     }
 
@@ -107,7 +107,7 @@ impl Speed {
             if freshness < 0.1 {
                 continue;
             }
-            let weight = freshness * bucket.count.min(4.0 * ESTABLISHED.0) / bucket.seconds.powi(2);
+            let weight = freshness * bucket.count.min(MOST_WEIGHT) / bucket.seconds.powi(2);
             total += weight;
             size += weight * bucket.size;
             seconds += weight * bucket.seconds;

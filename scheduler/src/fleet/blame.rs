@@ -19,7 +19,8 @@ impl Fleet {
         self.restand(now, id, on, |lane, host| match how {
             Outcome::Served => {
                 lane.served(now);
-                if on_gpu {
+                // What was in it before it broke proves nothing.
+                if on_gpu && host.streak.is_none_or(|streak| sent >= streak.since) {
                     host.served(now);
                 }
             }
@@ -28,7 +29,7 @@ impl Fleet {
                     lane.failed(now, sent, kind, request);
                 }
                 // After one such error, the next may be in any words.
-                if how == Outcome::Fatal || host.is_doubted() {
+                if on_gpu && (how == Outcome::Fatal || host.is_doubted()) {
                     host.failed(now, sent, Failure::Grave, request);
                 }
             }
@@ -63,9 +64,8 @@ impl Fleet {
 
     fn accuse(&mut self, id: ModelId, server: ServerId) {
         let is_open_case = |lane: &Lane| lane.standing.is_doubted() && !lane.standing.is_ejected();
-        if self.lane(id, server).is_some_and(is_open_case)
-            && !self.models[id].accused.contains(&server)
-        {
+        let is_new = !self.models[id].accused.contains(&server);
+        if is_new && self.lane(id, server).is_some_and(is_open_case) {
             self.models[id].accused.push(server);
         }
     }

@@ -194,7 +194,7 @@ impl Fleet {
         let Some(server) = self.servers.get(id) else { return };
         let room = match server {
             _ if server.hosts_trial || server.health != Health::Up => Room::Shut,
-            _ if server.requests >= server.standing.most_requests() => Room::Shut,
+            _ if server.requests - server.streams >= server.standing.most_requests() => Room::Shut,
             _ if server.unsent >= MOST_UNSENT => Room::Shut,
             // Sums of fractions fall just short.
             _ if server.taken >= 1.0 - 1e-9 => Room::Full,

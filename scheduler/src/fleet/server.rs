@@ -18,7 +18,8 @@ pub struct Server {
     pub backlog: Backlog,
     pub meter: Meter,
     pub requests: u32,
-    /// Those of `requests` that migrated here, and those of opportunistic tenants.
+    /// Those of `requests` whose replies stream, that migrated here, and of opportunistic tenants.
+    pub streams: u32,
     pub guests: u32,
     pub opportunists: u32,
     /// Instances with work, over all models.

@@ -112,11 +112,8 @@ impl Standing {
     /// A peer has served what failed here after being `sent`.
     pub fn blame(&mut self, now: Time, sent: Time) {
         // A grave failure needs only one other request to confirm it.
-        let is_proven = |streak: Streak| {
-            sent >= streak.since
-                && streak.count >= if streak.kind == Failure::Grave { 2 } else { STRIKES }
-        };
-        if self.streak.is_some_and(is_proven) {
+        let needed = |streak: Streak| if streak.kind == Failure::Grave { 2 } else { STRIKES };
+        if self.streak.is_some_and(|it| sent >= it.since && it.count >= needed(it)) {
             self.eject(now);
         }
     }

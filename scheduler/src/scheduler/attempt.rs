@@ -68,12 +68,10 @@ impl Scheduler {
         if is_light && self.backlog.iter().any(awaits_pool) {
             self.fleet.shared_until.insert(pool, now.plus(SHARED_FOR));
         }
-        match way {
-            Way::Probation => self.fleet.start_probation(now, model, server),
-            Way::Recheck => {
-                self.fleet.models[model].rechecked_on = self.fleet.models[model].dispatches
-            }
-            _ => {}
+        if way == Way::Probation {
+            self.fleet.start_probation(now, model, server);
+        } else if way == Way::Recheck {
+            self.fleet.models[model].rechecked_on = self.fleet.models[model].dispatches;
         }
 
         let (request, progress) = (id, Progress { unsent, ..Progress::default() });
@@ -103,6 +101,7 @@ impl Scheduler {
             (&self.requests[permit.request].request, permit.server, permit.load.mark.sent);
         let is_timed = !permit.progress.stuck && sent >= self.resumed_at;
         let served = is_timed && matches!(outcome, Outcome::Served | Outcome::Expired);
+        self.fleet.servers[server].streams -= u32::from(permit.progress.answering);
         let executed = self.fleet.end(now, server, &permit.load, served);
         let lane = &self.fleet.models[request.model].lanes[server];
         let measured = charge(lane, executed, permit.charge);

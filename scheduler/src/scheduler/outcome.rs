@@ -26,7 +26,9 @@ impl Scheduler {
     /// A streamed reply has begun, so this attempt is the request's last.
     pub fn handle_answering(&mut self, id: PermitId) {
         let Some(permit) = self.permits.get_mut(id) else { return };
-        permit.progress.answering = true;
+        let is_new = !std::mem::replace(&mut permit.progress.answering, true);
+        self.fleet.servers[permit.server].streams += u32::from(is_new);
+        self.fleet.refresh_room(permit.server);
         let request = permit.request;
         self.requests[request].request.repeatable = false;
         if self.requests[request].state != State::Ended {
@@ -75,13 +77,10 @@ impl Scheduler {
     /// Whether nothing was known against the attempt's server, before what it may have caused.
     fn was_well(&self, permit: &Permit, outcome: Outcome) -> bool {
         let lane = self.fleet.lane(self.requests[permit.request].request.model, permit.server);
-        match (outcome, self.fleet.servers[permit.server].standing.streak) {
-            (Outcome::Fatal, streak) => {
-                streak.is_none_or(|streak| permit.load.mark.sent < streak.since)
-            }
-            (_, streak) => {
-                streak.is_none() && lane.is_some_and(|lane| lane.standing.streak.is_none())
-            }
+        let streak = self.fleet.servers[permit.server].standing.streak;
+        match outcome {
+            Outcome::Fatal => streak.is_none_or(|streak| permit.load.mark.sent < streak.since),
+            _ => streak.is_none() && lane.is_some_and(|lane| lane.standing.streak.is_none()),
         }
     }
 
@@ -95,7 +94,7 @@ impl Scheduler {
         tracked.avoid(server);
         let history = &mut tracked.history;
         let may_retry = match outcome {
-            Outcome::Full | Outcome::Declined | Outcome::Unreachable | Outcome::Dropped => {
+            _ if outcome.has_not_run() || outcome == Outcome::Dropped => {
                 history.refusals += 1;
                 history.refusals < tries.saturating_mul(REFUSALS_PER_TRY)
             }

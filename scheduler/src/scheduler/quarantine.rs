@@ -43,13 +43,10 @@ impl Scheduler {
         self.leave_queue(id, State::Held);
         let trials = &mut self.quarantine.trials;
         trials.iter_mut().for_each(|trial| trial.suspects.retain(|&suspect| suspect != id));
-        match trials.iter_mut().find(|trial| trial.origin.0 == origin) {
+        let origin = (origin, now);
+        match trials.iter_mut().find(|trial| trial.origin.0 == origin.0) {
             Some(trial) => trial.suspects.push_back(id),
-            None => trials.push(Trial {
-                origin: (origin, now),
-                suspects: [id].into(),
-                ..Trial::default()
-            }),
+            None => trials.push(Trial { origin, suspects: [id].into(), ..Trial::default() }),
         }
         self.note_waiting(id, Wait::Quarantine);
     }
@@ -181,13 +178,10 @@ impl Scheduler {
     }
 
     fn move_trial(&mut self, now: Time, trial: &mut Trial, to: Option<ServerId>) {
-        let from =
-            std::mem::replace(&mut trial.host, to.map(|server| (server, now))).map(|it| it.0);
-        for (id, hosts_trial) in [(from, false), (to, true)] {
-            if let Some((id, server)) =
-                id.and_then(|id| Some((id, self.fleet.servers.get_mut(id)?)))
-            {
-                server.hosts_trial = hosts_trial;
+        let from = std::mem::replace(&mut trial.host, to.map(|server| (server, now)));
+        for (id, hosts_trial) in [(from.map(|it| it.0), false), (to, true)] {
+            if let Some(id) = id.filter(|&id| self.fleet.servers.contains_key(id)) {
+                self.fleet.servers[id].hosts_trial = hosts_trial;
                 self.fleet.refresh_room(id);
                 self.wakes_at = Some(now);
             }

@@ -92,10 +92,12 @@ impl Scheduler {
     /// The tenant's turn goes to an older job's request, if that is running out of time.
     fn older_job(&self, turn: Turn, accepts: &dyn Fn(QueueId, bool) -> bool) -> Option<Turn> {
         let own = &self.requests[turn.request].request;
+        let is_on_cpu = |queue| self.fleet.models[self.queues[queue].class.model].is_on_cpu;
         let urgent = self.tenants[own.tenant].urgent.iter().take(CANDIDATES);
         urgent.take_while(|it| it.0 < self.seniority(own.job)).find_map(|&(.., request)| {
             let queue = self.requests[request].queue().filter(|&it| accepts(it, turn.is_capped))?;
-            Some(Turn { request, queue, is_favoured: true, ..turn })
+            let is_alike = is_on_cpu(queue) == is_on_cpu(turn.queue);
+            is_alike.then_some(Turn { request, queue, is_favoured: true, ..turn })
         })
     }
 
@@ -112,7 +114,6 @@ impl Scheduler {
                 self.dispatch(now, request, server, way);
             }
             Choice::Late => {
-                self.note_missed_deadline(turn.request);
                 self.change_queue(now, turn.request, Tier::Late);
                 self.note_waiting(turn.request, Wait::Deadline);
             }

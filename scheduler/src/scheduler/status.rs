@@ -86,20 +86,16 @@ impl Scheduler {
             [tenant.node, tenant.cpu_node].map(|it| self.tree.heads(it).take(8 * CANDIDATES));
         let first = heads.into_iter().flatten().min_by_key(|&id| self.requests[id].arrived);
         let held_jobs = tenant.door.held();
+        let why = first.and_then(|id| self.reason_for_wait(now, id));
+        let is_usual =
+            matches!(why, None | Some(Wait::FullWindows | Wait::FasterServer | Wait::Share));
         TenantStatus {
             pools: Pools(awaited.fold(tenant.pools_in_use(now).0, |bits, pools| bits | pools.0)),
             running: own.running + self.tree.load(tenant.cpu_node).1,
             waiting: tenant.waiting,
             held_jobs,
             queue_delay: first.map_or(0.0, |id| now.since(self.requests[id].arrived)),
-            waiting_for: match first.and_then(|id| self.reason_for_wait(now, id)) {
-                None | Some(Wait::FullWindows | Wait::FasterServer | Wait::Share)
-                    if held_jobs > 0 =>
-                {
-                    Some(Wait::NewJob)
-                }
-                why => why,
-            },
+            waiting_for: if held_jobs > 0 && is_usual { Some(Wait::NewJob) } else { why },
             ..own
         }
     }
@@ -133,8 +129,8 @@ impl Scheduler {
             let Some(pool) = pools.get_mut(usize::from(server.spec.pool)) else { continue };
             pool.gpus_in_use += server.gpus_in_use.at(now);
             if server.takes_work() {
-                (pool.servers, pool.gpus) =
-                    (pool.servers + 1, pool.gpus.saturating_add(server.gpus()));
+                pool.servers += 1;
+                pool.gpus = pool.gpus.saturating_add(server.gpus());
             }
         }
         let (mut room, mut awaited) = (BTreeMap::new(), 0);
@@ -148,9 +144,7 @@ impl Scheduler {
                 let is_exempt = self.settings.exempt.contains(pool) && !tenant.is_opportunistic;
                 let mut granted = if is_exempt || may_grow { each } else { 0.0 };
                 let capping = || self.tree.path(tenant.node).filter(|_| !is_exempt);
-                for (node, limits) in
-                    capping().filter_map(|node| Some((node, self.tree.limits(node)?)))
-                {
+                for (node, limits) in capping().filter_map(|it| Some((it, self.tree.limits(it)?))) {
                     let cap = limits.whole.cap.map_or(f64::MAX, |cap| cap * limits.slice.part);
                     granted = granted
                         .min(*room.entry(node).or_insert((cap - limits.gpus.at(now)).max(0.0)));

@@ -5,7 +5,12 @@ use std::collections::BTreeSet;
 use super::Scheduler;
 use crate::{
     Membership, NodeId, Pools, Refusal, RequestId, Slice, TenantId, TenantSpec, Time,
-    average::Rate, fairness::Limits, fleet::Model, jobs::Door, queue::Tier, tuning::CREDIT,
+    average::Rate,
+    fairness::Limits,
+    fleet::Model,
+    jobs::Door,
+    queue::Tier,
+    tuning::{CREDIT, CREDIT_GPUS},
 };
 
 #[derive(Debug, Default)]
@@ -71,7 +76,9 @@ fn with_cpu(spec: TenantSpec) -> [TenantSpec; 2] {
 
 impl Scheduler {
     fn add_nodes(&mut self, now: Time, spec: TenantSpec) -> [NodeId; 2] {
-        with_cpu(spec).map(|spec| self.tree.add(Limits::new(now, spec, self.usual_slice)))
+        let [gpu, cpu] = with_cpu(spec);
+        [(gpu, self.usual_slice), (cpu, Slice::default())]
+            .map(|(spec, slice)| self.tree.add(Limits::new(now, spec, slice)))
     }
 
     fn set_limits(&mut self, now: Time, nodes: [NodeId; 2], spec: TenantSpec) {
@@ -188,7 +195,7 @@ impl Scheduler {
         // A group's guarantee includes those of its tenants.
         let total: f64 = below.into_iter().map(|(parent, sum)| sum.max(guarantee(parent))).sum();
         let gpus = f64::from(self.gpus());
-        self.tree.credit = CREDIT * (gpus / 4.0).max(1.0);
+        self.tree.credit = CREDIT * (gpus / CREDIT_GPUS).max(1.0);
         let (tenants, factor) = (self.tenants.values().map(|it| it.node), (gpus / total).min(1.0));
         for node in tenants.chain(self.groups.keys()).filter(|_| total > 0.0) {
             self.tree.change_limits(node, |limits| limits.shrink_guarantee(now, factor));

@@ -66,6 +66,11 @@ impl Rig {
         self.scheduler.handle_finish(self.now, dispatch.permit, outcome).0
     }
 
+    fn answer_next(&mut self, outcome: Outcome) -> (ServerId, Verdict) {
+        let dispatch = self.dispatched();
+        (dispatch.server, self.finish(dispatch, outcome))
+    }
+
     fn wait(&mut self, seconds: f64) {
         let end = self.now.plus(seconds);
         while let Some(at) = self.scheduler.poll_timeout().filter(|&at| at <= end) {
@@ -176,8 +181,7 @@ fn work_that_may_have_run_is_repeated_only_where_allowed() {
     ] {
         let mut rig = Rig::new(&[SERIAL, SERIAL]);
         rig.submit(|request| request.repeatable = false);
-        let dispatch = rig.dispatched();
-        assert_eq!(rig.finish(dispatch, outcome), verdict, "{outcome:?}");
+        assert_eq!(rig.answer_next(outcome).1, verdict, "{outcome:?}");
     }
 }
 
@@ -210,8 +214,7 @@ fn steps_run_in_order_on_their_server_and_starts_wait_for_a_slot() {
     rig.step(1, true, false);
     let first = rig.dispatched();
     rig.step(2, true, false);
-    let other = rig.dispatched();
-    rig.finish(other, Outcome::Served);
+    rig.answer_next(Outcome::Served);
     let third_sequence = rig.step(3, true, false);
     let steps = [rig.step(1, false, false), rig.step(1, false, true)];
     assert_eq!(rig.events(), []);
@@ -272,8 +275,7 @@ fn a_server_that_leaves_during_a_first_step_takes_its_lane_along() {
 fn an_idle_sequence_frees_its_slot() {
     let mut rig = Rig::new(&[STATEFUL]);
     rig.step(1, true, false);
-    let first = rig.dispatched();
-    rig.finish(first, Outcome::Served);
+    rig.answer_next(Outcome::Served);
     let waiting = rig.step(2, true, false);
     rig.wait(1.0);
     assert_eq!(rig.events(), []);
@@ -286,8 +288,7 @@ fn every_step_of_a_lost_sequence_is_told_so_and_none_is_replayed() {
     let mut rig = Rig::new(&[STATEFUL, STATEFUL]);
     let mut ids =
         vec![rig.step(1, true, false), rig.step(1, false, false), rig.step(1, false, false)];
-    let dispatch = rig.dispatched();
-    assert_eq!(rig.finish(dispatch, Outcome::Crashed), Verdict::Discard);
+    assert_eq!(rig.answer_next(Outcome::Crashed).1, Verdict::Discard);
     ids.push(rig.step(1, false, true));
     let events = rig.events();
     let is_told = |id| {
@@ -302,14 +303,13 @@ fn every_step_of_a_lost_sequence_is_told_so_and_none_is_replayed() {
 fn a_server_that_leaves_finishes_its_sequences() {
     let mut rig = Rig::new(&[STATEFUL, STATEFUL]);
     rig.step(1, true, false);
-    let first = rig.dispatched();
-    rig.finish(first, Outcome::Served);
-    rig.scheduler.drain_lane(rig.now, first.server, rig.model);
+    let (home, _) = rig.answer_next(Outcome::Served);
+    rig.scheduler.drain_lane(rig.now, home, rig.model);
     rig.step(1, false, true);
     let last = rig.dispatched();
-    assert!(last.server == first.server && rig.scheduler.is_busy(first.server));
+    assert!(last.server == home && rig.scheduler.is_busy(home));
     rig.finish(last, Outcome::Served);
-    assert!(!rig.scheduler.is_busy(first.server));
+    assert!(!rig.scheduler.is_busy(home));
 }
 
 #[test]
@@ -347,8 +347,7 @@ fn an_absurd_size_that_is_refused_teaches_nothing() {
     let speed = |rig: &Rig| rig.scheduler.lanes(rig.model).next().unwrap().rows_per_second;
     let before = speed(&rig);
     rig.submit(|request| request.size = 1e12);
-    let dispatch = rig.dispatched();
-    rig.finish(dispatch, Outcome::Invalid);
+    rig.answer_next(Outcome::Invalid);
     assert_eq!(speed(&rig), before);
 }
 
@@ -382,9 +381,7 @@ fn an_ejected_lane_comes_back_even_if_no_request_can_be_repeated() {
     let mut rig = Rig::new(&[SERIAL, SERIAL]);
     let send = |rig: &mut Rig, outcome| {
         rig.submit(|request| request.repeatable = false);
-        let dispatch = rig.dispatched();
-        rig.finish(dispatch, outcome);
-        dispatch.server
+        rig.answer_next(outcome).0
     };
     let ejected = rig.servers[0];
     rig.scheduler.fleet.blame_for_hang(rig.now, rig.model, ejected, rig.now);

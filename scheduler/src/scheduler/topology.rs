@@ -96,10 +96,9 @@ impl Scheduler {
     pub fn remove_model(&mut self, now: Time, id: ModelId) {
         let Some(model) = self.fleet.models.get_mut(id) else { return };
         model.retired = true;
-        for server in model.lanes.keys().collect::<Vec<_>>() {
-            self.fleet.retire_lane(now, id, server, false);
-        }
+        let servers: Vec<_> = model.lanes.keys().collect();
         self.lose_sequences(now, |model, _| model == id);
+        servers.into_iter().for_each(|server| self.fleet.retire_lane(now, id, server, false));
         self.follow_lanes(now);
         self.fleet.forget_retired();
     }
@@ -110,8 +109,8 @@ impl Scheduler {
         if spec.is_some() {
             self.fleet.set_lane(now, id, server, spec);
         } else {
-            self.fleet.retire_lane(now, id, server, false);
             self.lose_sequences(now, |model, on| (model, on) == (id, server));
+            self.fleet.retire_lane(now, id, server, false);
         }
         self.follow_lanes(now);
     }

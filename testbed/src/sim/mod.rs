@@ -62,6 +62,8 @@ pub struct Server {
     /// Batches on one GPU alternate in slices of this length, as CUDA streams do. `None` runs each whole.
     pub slice_ms: Option<f64>,
     pub has_statistics: bool,
+    /// A batch's reported time over its true one. TensorRT's phases overlap, and each is reported.
+    pub overstates: f64,
     pub has_config: bool,
     pub fixed_window: Option<u32>,
 }
@@ -199,6 +201,7 @@ impl Server {
             overhead_ms: 0.0,
             slice_ms: None,
             has_statistics: true,
+            overstates: 1.0,
             has_config: true,
             fixed_window: None,
         }

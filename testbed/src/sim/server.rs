@@ -235,7 +235,8 @@ impl<'a> Triton<'a> {
         if outcome.is_none() {
             let statistics = &mut self.statistics[batch.work[0].model];
             let rows = batch.work.iter().map(|work| u64::from(work.rows)).sum();
-            statistics.batches.push(Batches { rows, count: 1, seconds: now.since(batch.began) });
+            let seconds = self.spec.overstates * now.since(batch.began);
+            statistics.batches.push(Batches { rows, count: 1, seconds });
             statistics.requests += batch.work.len() as u64;
             statistics.request_seconds +=
                 batch.work.iter().map(|work| now.since(work.arrived)).sum::<f64>();

@@ -1,6 +1,10 @@
 //! Sick and lost servers, in simulated time.
 
 use testbed::sim::{Arrivals::*, Change, Clients, End, Model, Outcome, Poison, Scenario, run};
+use tidegate_scheduler::{
+    self as scheduler, Dispatch, Event, Execution, Health, LaneSpec, ModelId, Request, Scheduler,
+    ServerId, Time,
+};
 
 use crate::scheduling::scenario;
 
@@ -92,4 +96,51 @@ fn servers_that_come_and_go_cost_no_request() {
     let outcome = run(&scenario);
     assert_eq!((failures(&outcome), outcome.share(0, 2.5..8.0)), (0, 0.0));
     assert!(outcome.share(2, 5.0..8.0) > 0.45);
+}
+
+fn add_server(pool: &mut Scheduler, models: &[ModelId], health: Health) -> ServerId {
+    let server = pool.add_server(Default::default());
+    for &model in models {
+        pool.set_lane(Time(0), server, model, Some(LaneSpec::new(8, Execution::Serial)));
+    }
+    pool.handle_health(Time(0), server, health);
+    server
+}
+
+fn dispatched(pool: &mut Scheduler) -> Vec<Dispatch> {
+    let events = std::iter::from_fn(|| pool.poll_event());
+    events.filter_map(|it| if let Event::Dispatch(it) = it { Some(it) } else { None }).collect()
+}
+
+#[test]
+fn a_request_waits_for_its_lost_server_among_many_busy_ones() {
+    let mut pool = Scheduler::default();
+    for _ in 0..20 {
+        let model = pool.add_model();
+        add_server(&mut pool, &[model], Health::Up);
+        pool.handle_request(Time(0), Request::new(model, 1));
+    }
+    let orphan = pool.add_model();
+    let lost = add_server(&mut pool, &[orphan], Health::Down);
+    pool.handle_request(Time(0), Request::new(orphan, 1));
+    pool.handle_timeout(Time(0).plus(0.2));
+    assert_eq!(dispatched(&mut pool).len(), 20);
+    pool.handle_health(Time(0).plus(0.3), lost, Health::Up);
+    assert_eq!(dispatched(&mut pool)[0].server, lost);
+}
+
+#[test]
+fn a_reply_from_before_a_gpu_broke_does_not_clear_its_server() {
+    let mut pool = Scheduler::default();
+    let model = pool.add_model();
+    add_server(&mut pool, &[model], Health::Up);
+    let submit = |pool: &mut Scheduler, at| {
+        pool.handle_request(Time(at), Request { repeatable: false, ..Request::new(model, 1) });
+    };
+    (0..2).for_each(|_| submit(&mut pool, 1));
+    let [earlier, poison] = dispatched(&mut pool)[..] else { panic!("both should be sent") };
+    pool.handle_finish(Time(2), poison.permit, scheduler::Outcome::Fatal);
+    pool.handle_finish(Time(3), earlier.permit, scheduler::Outcome::Served);
+    (0..2).for_each(|_| submit(&mut pool, 4));
+    assert_eq!(dispatched(&mut pool).len(), 1, "it still gets one request at a time");
 }

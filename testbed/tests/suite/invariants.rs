@@ -33,6 +33,7 @@ fn server() -> impl Strategy<Value = Server> {
         .prop_map(
             |(pool, speed, gpus, round_trip_ms, (has_statistics, has_config), fixed_window)| {
                 Server {
+                    overstates: 1.0,
                     pool,
                     speed,
                     gpus,
@@ -128,7 +129,7 @@ fn scenario() -> impl Strategy<Value = Scenario> {
     ]);
     (
         vec(model(), 2),
-        vec(server(), 1..6),
+        prop_oneof![3 => vec(server(), 1..6), 1 => vec(server(), 8..17)],
         vec(clients(), 1..4),
         faults,
         policy,

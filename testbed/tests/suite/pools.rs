@@ -118,7 +118,7 @@ fn own_models(servers: Vec<Server>, specs: &[TenantSpec]) -> Scenario {
     scenario
 }
 
-fn kinds_of_server() -> [(&'static str, Vec<Server>); 6] {
+fn kinds_of_server() -> [(&'static str, Vec<Server>); 7] {
     let all =
         |change: fn(Server) -> Server| servers(&[1.0; 2], 1).into_iter().map(change).collect();
     [
@@ -127,6 +127,7 @@ fn kinds_of_server() -> [(&'static str, Vec<Server>); 6] {
         ("unequal speeds", servers(&[1.0, 2.0], 1)),
         ("four GPUs", servers(&[1.0; 2], 4)),
         ("no statistics", all(|server| Server { has_statistics: false, ..server })),
+        ("overstated times", all(|server| Server { overstates: 1.5, ..server })),
         ("overlapping batches", all(|server| Server { slice_ms: Some(0.5), ..server })),
     ]
 }

@@ -200,17 +200,25 @@ impl Upstream for Server {
             self.connect()?;
             if let Some(more) = more {
                 let (server, Rpc { path, headers, framed, reply_limit, .. }) = (self.clone(), call);
-                let each = stream::iter([framed]).chain(more).map(move |framed| {
-                    let (server, call) = (
-                        server.clone(),
-                        Rpc { path, headers: headers.clone(), framed, reply_limit, cargo: None },
-                    );
-                    async move {
-                        Ok(Streamed::Message(
-                            streamed(server.infer(&call).await?).encode_to_vec().into(),
-                        ))
-                    }
-                });
+                let each = stream::iter([framed]).chain(more.map(|(framed, _)| framed)).map(
+                    move |framed| {
+                        let (server, call) = (
+                            server.clone(),
+                            Rpc {
+                                path,
+                                headers: headers.clone(),
+                                framed,
+                                reply_limit,
+                                cargo: None,
+                            },
+                        );
+                        async move {
+                            Ok(Streamed::Message(
+                                streamed(server.infer(&call).await?).encode_to_vec().into(),
+                            ))
+                        }
+                    },
+                );
                 return Ok(each.buffered(1024).boxed());
             }
             let first =

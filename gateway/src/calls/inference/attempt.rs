@@ -131,7 +131,9 @@ pub async fn attempt<E: Exchange>(
         false => exchange.send(&leg).await,
     };
     // After GOAWAY a new connection will do, and a sequence has no other server to go to.
-    if leg.model.may_keep_state && matches!(result, Err(CallError::Unsent(_))) && !is_down().await {
+    let is_piped = leg.holder.spec.sequences.is_some() && exchange.stream().is_some();
+    let may_resend = leg.model.may_keep_state && !is_piped;
+    if may_resend && matches!(result, Err(CallError::Unsent(_))) && !is_down().await {
         result = Box::pin(exchange.send(&leg)).await;
     }
     let error = match result {

@@ -16,7 +16,7 @@ use tidegate_protos::{
 use tidegate_scheduler::ServerId;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::upstream::{Backend, Cargo, Replies, Rpc, Streamed, next_reply};
+use crate::upstream::{Backend, Cargo, Messages, Replies, Rpc, Streamed, next_reply};
 
 /// How often a pipe that hears nothing checks whether anybody still waits.
 const LOOK_EVERY: Duration = Duration::from_secs(60);
@@ -25,10 +25,15 @@ const LOOK_EVERY: Duration = Duration::from_secs(60);
 pub struct Pipes(Mutex<HashMap<ServerId, Pipe>>);
 
 /// It lasts while it has steps out, and the scheduler bounds those.
+#[derive(Default)]
 struct Pipe {
-    steps: mpsc::UnboundedSender<(Rope, Option<Cargo>)>,
-    waiters: VecDeque<oneshot::Sender<Result<Reply, CallError>>>,
+    /// `None` until its stream is being opened.
+    more: Option<mpsc::UnboundedSender<Step>>,
+    unanswered: VecDeque<(Step, Waiter)>,
 }
+
+type Step = (Rope, Option<Cargo>);
+type Waiter = oneshot::Sender<Result<Reply, CallError>>;
 
 impl Pipes {
     /// The step has its place in the order when this returns.
@@ -38,38 +43,45 @@ impl Pipes {
         call: Rpc,
     ) -> impl Future<Output = Result<Reply, CallError>> + use<> {
         let (waiter, reply) = oneshot::channel();
-        match self.0.lock().entry(backend.id) {
-            Entry::Occupied(mut pipe) => {
-                let _ = pipe.get().steps.send((call.framed, call.cargo));
-                pipe.get_mut().waiters.push_back(waiter);
-            }
-            Entry::Vacant(place) => {
-                let (steps, more) = mpsc::unbounded_channel();
-                place.insert(Pipe { steps, waiters: [waiter].into() });
-                tokio::spawn(self.clone().run(backend.clone(), call, more));
-            }
-        }
+        let (mut pipes, step) = (self.0.lock(), (call.framed.clone(), call.cargo.clone()));
+        let pipe = pipes.entry(backend.id).or_insert_with(|| {
+            tokio::spawn(self.clone().run(backend.clone(), call));
+            Pipe::default()
+        });
+        pipe.more.iter().for_each(|more| _ = more.send(step.clone()));
+        pipe.unanswered.push_back((step, waiter));
         async {
             reply.await.unwrap_or_else(|_| Err(CallError::Broken("the stream was given up".into())))
         }
     }
 
-    async fn run(
-        self: Arc<Self>,
-        backend: Arc<Backend>,
-        call: Rpc,
-        mut more: mpsc::UnboundedReceiver<(Rope, Option<Cargo>)>,
-    ) {
-        let more = stream::poll_fn(move |cx| more.poll_recv(cx)).boxed();
+    /// All steps after the first, for a new stream.
+    fn rewind(&self, server: ServerId) -> Messages {
+        let (more, mut steps) = mpsc::unbounded_channel();
+        if let Some(pipe) = self.0.lock().get_mut(&server) {
+            pipe.unanswered.iter().skip(1).for_each(|(step, _)| _ = more.send(step.clone()));
+            pipe.more = Some(more);
+        }
+        stream::poll_fn(move |cx| steps.poll_recv(cx)).boxed()
+    }
+
+    async fn run(self: Arc<Self>, backend: Arc<Backend>, first: Rpc) {
+        let open = |first| backend.upstream.stream(first, Some(self.rewind(backend.id)));
         let relay = async {
-            self.relay(backend.id, backend.upstream.stream(call, Some(more)).await?).await
+            let replies = match open(first.clone()).await {
+                // After GOAWAY a new connection will do. Sent again one by one, steps could swap.
+                Err(CallError::Unsent(_)) => open(first).await,
+                opened => opened,
+            };
+            self.relay(backend.id, replies?).await
         };
         let ended = tokio::select! {
             ended = relay => ended,
             () = self.abandoned(backend.id) => Ok(Some(Status::OK)),
         };
         let Some(ended) = ended.transpose() else { return };
-        for waiter in self.0.lock().remove(&backend.id).into_iter().flat_map(|pipe| pipe.waiters) {
+        let pipe = self.0.lock().remove(&backend.id);
+        for (_, waiter) in pipe.into_iter().flat_map(|pipe| pipe.unanswered) {
             let _ = waiter.send(ended.clone().map(Reply::from));
         }
     }
@@ -87,11 +99,11 @@ impl Pipes {
             };
             let mut pipes = self.0.lock();
             let Entry::Occupied(mut pipe) = pipes.entry(server) else { return Ok(None) };
-            if let Some(waiter) = pipe.get_mut().waiters.pop_front() {
+            if let Some((_, waiter)) = pipe.get_mut().unanswered.pop_front() {
                 let _ =
                     waiter.send(Ok(Reply { framed: frame(message, false), ..Status::OK.into() }));
             }
-            if pipe.get().waiters.is_empty() {
+            if pipe.get().unanswered.is_empty() {
                 pipe.remove();
                 return Ok(None);
             }
@@ -99,7 +111,7 @@ impl Pipes {
     }
 
     async fn abandoned(&self, server: ServerId) {
-        let is_awaited = |pipe: &Pipe| pipe.waiters.iter().any(|waiter| !waiter.is_closed());
+        let is_awaited = |pipe: &Pipe| pipe.unanswered.iter().any(|(_, it)| !it.is_closed());
         loop {
             tokio::time::sleep(LOOK_EVERY).await;
             if !self.0.lock().get(&server).is_some_and(is_awaited) {

@@ -19,7 +19,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{Dialled, HttpPool};
+use super::{Dialled, HttpPool, Line};
 use crate::{
     base::{config::HostPort, tasks::timeout_awake},
     upstream::{Probed, http_get, whole_response},
@@ -152,7 +152,10 @@ pub async fn diagnose(
     if answers_probes {
         // A link needs no other port.
         if server.meter.link.is_gateway()
-            && !matches!(timeout(patience, server.line()).await, Ok(Ok((_, false))))
+            && !matches!(
+                timeout(patience, server.line()).await,
+                Ok(Ok(Line { is_link: Some(false), .. }))
+            )
         {
             return None;
         }
