@@ -170,7 +170,7 @@ impl Affinity {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ServerSpec {
     pub pool: u8,
-    /// 1 for a server without any.
+    /// 1 for a server without any. 0 is budgeted as 1, and adds to no total.
     pub gpus: u32,
     /// Rows in flight per model, in place of the budget.
     pub fixed_window: Option<u32>,

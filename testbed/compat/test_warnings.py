@@ -7,7 +7,17 @@ from harness.address import HOST
 from harness.gateway import one_pool
 from tenancy import attempt, beside_another, endpoints, operated
 
-KINDS = "backend credentials discovery gpu guarantees reload state trace valkey".split()
+KINDS = [
+    "backend",
+    "credentials",
+    "discovery",
+    "gpu",
+    "guarantees",
+    "reload",
+    "state",
+    "trace",
+    "valkey",
+]
 NONE = dict.fromkeys(KINDS, 0)
 
 

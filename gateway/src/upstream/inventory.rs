@@ -183,9 +183,12 @@ impl Inventory {
             && self.ready.values().flat_map(|other| other.instances_on_cpu()).any(|on_cpu| !on_cpu)
     }
 
+    /// 0 until it has said anything about itself.
     pub fn gpus(&self) -> u32 {
         if let Some(far) = &self.far {
             return far.sites.iter().map(|site| site.gpus).sum();
+        } else if *self == Inventory::default() {
+            return 0;
         }
         self.ready
             .values()

@@ -6,7 +6,6 @@ use super::{Scheduler, tenants::Tenant};
 use crate::{
     Health, LaneStatus, ModelId, NodeId, PoolStatus, Pools, ServerId, Soundness, TenantId,
     TenantStatus, Time, Wait,
-    fleet::Server,
     queue::Queue,
     tuning::{CANDIDATES, DEMAND_HORIZON, DEMAND_PATIENCE},
 };
@@ -32,7 +31,7 @@ impl Scheduler {
     /// The GPUs of the servers that take work.
     pub fn gpus(&self) -> u32 {
         let working = self.fleet.servers.values().filter(|server| server.takes_work());
-        working.map(Server::gpus).fold(0, u32::saturating_add)
+        working.map(|server| server.spec.gpus).fold(0, u32::saturating_add)
     }
 
     pub fn gpus_in_use(&self, now: Time, server: ServerId) -> f64 {
@@ -130,7 +129,7 @@ impl Scheduler {
             pool.gpus_in_use += server.gpus_in_use.at(now);
             if server.takes_work() {
                 pool.servers += 1;
-                pool.gpus = pool.gpus.saturating_add(server.gpus());
+                pool.gpus = pool.gpus.saturating_add(server.spec.gpus);
             }
         }
         let (mut room, mut awaited) = (BTreeMap::new(), 0);

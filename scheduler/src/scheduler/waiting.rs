@@ -3,8 +3,9 @@
 use super::{Scheduler, State, Tracked};
 use crate::{
     Health, Refusal, RequestId, Time, Wait,
+    fleet::Ranked,
     queue::{Class, Queue, Tier},
-    tuning::{DEADLINE_MARGIN, HOPE, NOTICE, URGENT_SHARE},
+    tuning::{CANDIDATES, DEADLINE_MARGIN, HOPE, NOTICE, URGENT_SHARE},
 };
 
 /// The last moment at which an error still reaches the client before its own timer fires.
@@ -135,7 +136,10 @@ impl Scheduler {
             .filter(|&at| at <= now)
             .and_then(|_| self.reason_for_wait(now, id));
         let limits = [Wait::Cap, Wait::GroupCap, Wait::Bandwidth, Wait::SpareCapacity];
-        let is_held_back = why.is_some_and(|why| limits.contains(&why));
+        let ranked = self.fleet.models.get(tracked.request.model).map_or(&[][..], |it| &it.ranked);
+        let has_wait = |lane: &Ranked| self.fleet.servers[lane.server].wait > 0.0;
+        let waits_afar = || ranked.iter().take(CANDIDATES).any(has_wait);
+        let is_held_back = why.is_some_and(|why| limits.contains(&why) || waits_afar());
         match self.expiry(tracked) {
             Some((at, why)) if at <= now => return self.refuse(now, id, why),
             Some(_) if is_held_back => return self.refuse(now, id, Refusal::Deadline),

@@ -135,8 +135,9 @@ fn servers_for(view: &View, config: &Config, subject: Subject) -> Vec<Arc<Backen
         Subject::Load(model) => config.rule(model).affinity.allowed.contains(backend.pool().index),
         Subject::Unload(_) => true,
         Subject::Settings { model, .. } => {
-            let has_settings =
-                ["trace", "logging"].iter().any(|name| backend.inventory().has_extension(name));
+            let inventory = backend.inventory();
+            let has_settings = inventory.is_gateway
+                || ["trace", "logging"].iter().any(|name| inventory.has_extension(name));
             has_settings && (!has_holder || holds(backend, model))
         }
     };

@@ -90,16 +90,22 @@ impl Totals {
 
     /// An entry for each of `models`, over `pools`, at least as new as the call.
     ///
-    /// Another gateway is told only of the nearest servers, and only what is already known of those
-    /// beyond a link. Otherwise two that name each other would count each other's work for ever.
+    /// Another gateway is told only of the nearest servers. Otherwise two that name each other would
+    /// count each other's work for ever.
     pub async fn fresh(
         self: &Arc<Self>,
         models: &[&Arc<ModelVersion>],
         pools: Pools,
         is_for_gateway: bool,
     ) -> Vec<ModelStatistics> {
-        let holders = models.iter().flat_map(|model| &model.holders);
-        let holders = holders.filter(|holder| !(is_for_gateway && holder.is_link()));
+        let reach = |model: &ModelVersion| {
+            let nearest = model.holders.iter().map(|holder| holder.path.len()).min();
+            nearest.filter(|_| is_for_gateway).unwrap_or(usize::MAX)
+        };
+        let holders = models.iter().flat_map(|model| {
+            let reach = reach(model);
+            model.holders.iter().filter(move |holder| holder.path.len() <= reach)
+        });
         let backends: BTreeMap<_, _> =
             holders.map(|holder| (holder.backend.id, &holder.backend)).collect();
         let common =
@@ -120,8 +126,7 @@ impl Totals {
             let mut entry = ModelStatistics { name, version, ..Default::default() };
             counters::add(&mut entry, &ModelStatistics::default());
             let own = sums.get(&(model.name.clone(), model.version.clone())).into_iter().flatten();
-            let nearest = model.holders.iter().map(|holder| holder.path.len()).min();
-            let reach = nearest.filter(|_| is_for_gateway).unwrap_or(usize::MAX);
+            let reach = reach(model);
             own.filter(|(source, _)| pools.contains(source.pool) && source.distance <= reach)
                 .for_each(|(_, sum)| counters::add(&mut entry, sum));
             entry
