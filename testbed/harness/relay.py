@@ -1,4 +1,4 @@
-"""A TCP relay. It gives gRPC, whose client cannot choose one, a source address."""
+"""A TCP relay. It counts bytes, and gives a source address to gRPC, which cannot choose one."""
 
 import contextlib
 import ipaddress
@@ -14,7 +14,8 @@ from harness.address import HOST, split
 class Relay:
     """Connects on to `target` from the loopback address `source`, and sends `preamble` first.
 
-    `edit` may change each piece that the target sends back.
+    `edit` may change each piece that the target sends back. `sent` counts the bytes that went to
+    the target, and `received` those from it.
     """
 
     def __init__(
@@ -26,7 +27,8 @@ class Relay:
         edit: Callable[[bytes], bytes] = bytes,
     ) -> None:
         self._target, self._source, self._preamble = split(target), source, preamble
-        self._edit = edit
+        self._edit, self._lock = edit, threading.Lock()
+        self.sent = self.received = 0
         self._listener = socket.create_server((HOST, port))
         self._sockets = [self._listener]
         self.address = f"{HOST}:{self._listener.getsockname()[1]}"
@@ -52,8 +54,18 @@ class Relay:
                     continue
                 self._sockets.append(far)
                 far.sendall(self._preamble)
-                for ends in ((near, far, bytes), (far, near, self._edit)):
+                for ends in ((near, far, self._count_sent), (far, near, self._count_received)):
                     threading.Thread(target=_copy, args=ends, daemon=True).start()
+
+    def _count_sent(self, data: bytes) -> bytes:
+        with self._lock:
+            self.sent += len(data)
+        return data
+
+    def _count_received(self, data: bytes) -> bytes:
+        with self._lock:
+            self.received += len(data)
+        return self._edit(data)
 
 
 def _copy(source: socket.socket, sink: socket.socket, edit: Callable[[bytes], bytes]) -> None:

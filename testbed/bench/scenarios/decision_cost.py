@@ -24,11 +24,9 @@ def measure(run: Run) -> None:
     result.plots = PLOTS
 
     lines = command.read(run, "decision-cost", "--repeats", run.repeats)
-    sizes = {}
     for line in lines:
         result.record(line.case, line.subject, None, **line.values)
-        sizes[line.case, line.subject] = None
-    for case, subject in sizes:
+    for case, subject in result.measured():
         result.check(case, "us", subject, Target("at most", 25))
 
 

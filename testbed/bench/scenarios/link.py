@@ -11,13 +11,13 @@ from functools import partial
 from bench import tensors, traffic
 from bench.result import Plot, Target
 from bench.run import Benchmark, Run
-from bench.tap import Tap
 from bench.tensors import EVENTS, JETS, PATCHES, RANDOM, Tensors
 from bench.traffic import Ledger, Load, Outcome
 from bench.usage import CpuMeter
 from harness.address import Address
 from harness.gateway import Gateway
 from harness.generators import Protocol
+from harness.relay import Relay
 from harness.triton import Triton
 from harness.waiting import wait_until
 from harness.wan import Wan
@@ -48,7 +48,7 @@ PLOTS = [
 class Site:
     server: Triton
     gateway: Gateway
-    tap: Tap  # Before the gateway's gRPC port.
+    tap: Relay  # Before the gateway's gRPC port.
 
     def send(self, target: Address, load: Load) -> Outcome:
         return traffic.send(target, load, [self.server.address])
@@ -57,7 +57,7 @@ class Site:
 def start_site(run: Run, *data: Tensors) -> Site:
     server = run.lab.triton(*(each.model for each in data))
     gateway = run.lab.front(server)
-    return Site(server, gateway, run.lab.enter_context(Tap(gateway.address.grpc)))
+    return Site(server, gateway, run.lab.enter_context(Relay(gateway.address.grpc)))
 
 
 @contextmanager
