@@ -78,21 +78,25 @@ def test_a_stream_gives_tritons_messages(site, script):
 
 
 @pytest.mark.parametrize(
-    ("culprit", "code"),
-    [(ask("picky", "b", floats([[-1]])), "INTERNAL"), (ask("nope", "b"), "OK")],
-    ids=["model-error-ends-it", "admission-error-stays-in-band"],
+    ("culprit", "ends_it"),
+    [
+        (ask("picky", "b", floats([[-1]])), True),
+        (ask("words", "b", texts("FAIL")), True),
+        (ask("words", "b", texts("one FAIL")), True),
+        (ask("nope", "b"), False),
+    ],
+    ids=["ordinary", "decoupled", "decoupled-later", "admission"],
 )
-def test_the_triton_grpc_error_header(site, culprit, code):
-    def converse(rpc):
+def test_the_triton_grpc_error_header(site, lab, culprit, ends_it):
+    """Triton is not asked with the header, since about one such error in forty kills it."""
+    rpc = lab.rpc(site.gateway.address)
+    *before, error = rpc.stream([culprit]).reply
+    expected = ("INTERNAL", error.error_message, before) if ends_it else ("OK", "", [error])
+    for _ in range(50):
         stream = Stream(rpc, headers=[("triton_grpc_error", "true")])
-        stream.send(ask("affine", "a"))
-        first = stream.receive()
         stream.send(culprit)
-        return first, stream.finish()
-
-    ours, real = site.ask_grpc("picky", converse)
-    assert real[1].code == code
-    assert ours == real
+        ended = stream.finish()
+        assert (ended.code, ended.text, list(ended.reply)) == expected
 
 
 def test_one_stream_uses_both_servers_and_keeps_its_order(site, lab):

@@ -31,6 +31,8 @@ use crate::{
 };
 
 const FINAL_FLAG: &str = "triton_final_response";
+/// Triton often dies when it ends a stream for this header, so the gateway does that in its place.
+const ERRORS_END_STREAM: &str = "triton_grpc_error";
 /// The key of `error_message`, which servers write first, and of `infer_response`.
 const ERROR_KEY: u8 = 0x0a;
 const RESPONSE_KEY: u8 = 0x12;
@@ -81,11 +83,9 @@ impl Inference {
             timeout: call.timeout,
             span,
         };
-        Ok(StreamRequest {
-            job,
-            outbound: Outbound::new(call.headers.clone(), body, alias),
-            is_decoupled,
-        })
+        let mut headers = call.headers.clone();
+        headers.remove(ERRORS_END_STREAM);
+        Ok(StreamRequest { job, outbound: Outbound::new(headers, body, alias), is_decoupled })
     }
 
     pub async fn ordinary(
@@ -99,6 +99,7 @@ impl Inference {
         let Handled { reply, record, .. } = self.serve(&call.caller, request.job, ordinary).await;
         let framed =
             reply.flatten().or_else(|failure| error_reply(call, &record.job.head, failure))?;
+        check_for_end(call, &framed)?;
         Ok(call.caller.pack(&record.job.head.model, framed).await)
     }
 
@@ -117,16 +118,19 @@ impl Inference {
                 let model = record.job.head.model.clone();
                 let mut relayed = 0;
                 let rest = async {
-                    write(call.caller.pack(&model, first).await).await;
+                    let mut framed = first;
                     loop {
+                        if let Err(status) = check_for_end(call, &framed) {
+                            return Ok(status);
+                        }
+                        write(call.caller.pack(&model, framed).await).await;
+                        call.caller.account.unclogged().await;
                         let message = match next_reply(&mut replies).await? {
                             Streamed::Message(message) => message,
                             Streamed::End(end) => return Ok(end.status),
                         };
                         relayed += message.len();
-                        let framed = frame(restored(&alias, message), false);
-                        write(call.caller.pack(&model, framed).await).await;
-                        call.caller.account.unclogged().await;
+                        framed = frame(restored(&alias, message), false);
                     }
                 };
                 let status = tokio::select! {
@@ -140,11 +144,24 @@ impl Inference {
                 }
                 Failure::admitted(status)
             }
-            (Ok(Opening::Open(framed, _) | Opening::Closed(Ok(framed))), _) => return Ok(framed),
+            (Ok(Opening::Open(framed, _) | Opening::Closed(Ok(framed))), _) => {
+                return check_for_end(call, &framed).map(|()| framed);
+            }
             (Ok(Opening::Closed(Err(failure))) | Err(failure), _) => failure,
         };
         error_reply(call, &record.job.head, failure)
     }
+}
+
+fn errors_end_stream(call: &GrpcCall) -> bool {
+    call.headers.get(ERRORS_END_STREAM).is_some_and(|value| value == "true")
+}
+
+/// Fails if a server's reply is an error that is to end the client's stream.
+fn check_for_end(call: &GrpcCall, framed: &Rope) -> Result<(), Status> {
+    let first = errors_end_stream(call).then(|| take_message(&mut framed.clone())).flatten();
+    let error = first.and_then(|(_, message)| in_band_error(&message));
+    error.filter(|error| error.code == Code::INTERNAL).map_or(Ok(()), Err)
 }
 
 /// An error goes in band, unless the client asked otherwise and the request was admitted.
@@ -153,7 +170,7 @@ fn error_reply(
     head: &RequestHead,
     Failure { status, is_admitted }: Failure,
 ) -> Result<Rope, Status> {
-    if is_admitted && call.headers.get("triton_grpc_error").is_some_and(|value| value == "true") {
+    if is_admitted && errors_end_stream(call) {
         return Err(status);
     }
     let response = match is_admitted {
