@@ -163,12 +163,11 @@ def test_held_jobs_count_as_demand(server, lab):
 
 @pytest.mark.alone
 def test_all_of_a_burst_finish_when_jobs_are_held(server, lab):
-    """Three times as many as could meet their deadlines."""
+    """Three times as many as could meet their deadlines. They all come from one address, so the
+    first 32 connections may pass for one job's, and a deadline must cover their work."""
     gateway = lab.front(server, scheduling={"hold_jobs_above": "300ms"})
-    with Jobs(
-        gateway.address, burst(Job(requests=1, deadline=1.5, connections=2), 45, 0.5)
-    ) as jobs:
-        assert [fate.failure for fate in jobs.wait()] == [None] * 45
+    with Jobs(gateway.address, burst(Job(requests=1, deadline=3, connections=2), 90, 2)) as jobs:
+        assert [fate.failure for fate in jobs.wait()] == [None] * 90
 
 
 @pytest.mark.alone
