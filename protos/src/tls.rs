@@ -295,8 +295,9 @@ impl Connector {
         let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
         let stream =
             TlsConnector::from(self.configs[alpn as usize].clone()).connect(name, stream).await;
-        let stream = stream
-            .map_err(|error| io::Error::other(format!("the TLS handshake failed: {error}")))?;
+        let stream = stream.map_err(|error| {
+            io::Error::new(error.kind(), format!("the TLS handshake failed: {error}"))
+        })?;
         Ok(Either::Right(Box::new(stream.into())))
     }
 }

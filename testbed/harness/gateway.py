@@ -17,6 +17,7 @@ from harness.web import answers
 ANY_PORTS = {service: f"{HOST}:0" for service in ("http", "grpc", "metrics")}
 LISTENING = re.compile(r"^listening endpoint=(\S+) http=(\S+) grpc=(\S+) metrics=(\S+)\n", re.M)
 LISTENING_ADMIN = re.compile(r"^listening admin=(\S+)\n", re.M)
+LISTENING_JOIN = re.compile(r"^listening join=(\S+)\n", re.M)
 ADMIN_TOKEN_VARIABLE = "TIDEGATE_ADMIN_TOKEN"
 
 
@@ -58,6 +59,11 @@ class Gateway(Process):
     @property
     def admin_address(self) -> str:
         return str(LISTENING_ADMIN.findall(self._announced())[0])
+
+    @property
+    def join_address(self) -> str:
+        found = self.wait_for(lambda: LISTENING_JOIN.findall(self._announced()), "the join port")
+        return str(found[0])
 
     @property
     def endpoints(self) -> dict[str, Address]:

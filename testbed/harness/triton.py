@@ -40,7 +40,8 @@ class Triton(Process):
         for model in models:
             model.install(self.repository)
         self._shm_prefix = f"tidegate-{uuid.uuid4().hex}-"
-        command: list[str | Path] = [
+        # Without its addresses, which a node appends.
+        self.program: list[str | Path] = [
             home / "bin/tritonserver",
             f"--model-repository={self.repository}",
             f"--backend-directory={home / 'backends'}",
@@ -50,13 +51,16 @@ class Triton(Process):
             "--disable-auto-complete-config",
             "--exit-on-error=false",
             "--allow-gpu-metrics=false",
+            *flags,
+        ]
+        self.environment = {**_stub_environment(), **(env or {})}
+        addresses = [
             *(f"--{service}-address={HOST}" for service in ("http", "grpc", "metrics")),
             f"--http-port={split(self.address.http)[1]}",
             f"--grpc-port={split(self.address.grpc)[1]}",
             f"--metrics-port={split(self.address.metrics)[1]}",
-            *flags,
         ]
-        super().__init__(folder, command, {**_stub_environment(), **(env or {})})
+        super().__init__(folder, [*self.program, *addresses], self.environment)
 
     def start(self) -> Self:
         """A new process has a new CUDA context, and so no fault."""

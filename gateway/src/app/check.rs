@@ -33,6 +33,10 @@ pub fn check(source: &Source) -> anyhow::Result<()> {
         }
         println!("pool {}: {source}", pool.name);
     }
+    for listen in config.join.iter().flat_map(|port| &port.listeners) {
+        let open = config.pools.iter().filter(|pool| pool.admission.is_some());
+        open.for_each(|pool| println!("pool {}: nodes that join at {}", pool.name, listen.address));
+    }
     config.replicas.iter().for_each(|replicas| println!("replicas: {replicas:?}"));
     let amounts = |spec: TenantSpec| {
         let cap = spec.cap.map_or("none".into(), |cap| cap.to_string());

@@ -1,15 +1,19 @@
 //! The command line, start-up, reloads and shutdown.
 
 mod check;
+mod join;
 mod parts;
+mod provision;
 mod reload;
 mod remote;
 #[cfg(test)]
 pub mod rig;
 mod serve;
+mod stop;
 mod tables;
+mod tool;
 
-use std::{ffi::OsString, process::ExitCode};
+use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 
@@ -23,6 +27,13 @@ enum Command {
     Serve(ServeOptions),
     /// Check a configuration without serving
     Check(Source),
+    /// Lend this machine's Triton to a gateway, through a connection that goes out
+    Join(join::Options),
+    /// Submit batch jobs that join a pool, as many as its demand needs
+    Provision {
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+    },
     #[command(flatten)]
     Remote(remote::Command),
 }
@@ -57,6 +68,14 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Check(source) => {
             log_to_stderr(tracing::Level::WARN, LogFormat::Text);
             check::check(&source)
+        }
+        Command::Join(options) => {
+            log_to_stderr(tracing::Level::INFO, LogFormat::Text);
+            join::run(options)
+        }
+        Command::Provision { config } => {
+            log_to_stderr(tracing::Level::INFO, LogFormat::Text);
+            provision::run(&config)
         }
         Command::Remote(command) => remote::run(command),
     };

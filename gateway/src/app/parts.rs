@@ -27,8 +27,9 @@ use crate::{
     services::{
         discovery::Discoveries,
         dispatch::{Change, Dispatcher},
-        fleet::{Fleet, Lanes, Monitors, Reach},
+        fleet::{Fleet, Lanes, Monitors, Reach, Sources},
         identity::{Identities, Keyring},
+        nodes::Nodes,
         records::{Recorder, Spans, Tracer},
         replicas::{Course, Own, Replicas},
         state::{Keeper, Store},
@@ -97,14 +98,14 @@ impl Parts {
             warnings.clone(),
         );
         let lanes = Lanes::new(catalog, dispatcher.clone(), metrics.clone());
+        let nodes = Arc::new(Nodes::new(live_config.clone(), identities.clone()));
         let fleet = Arc::new(Fleet::new(
             live_config.clone(),
             dispatcher.clone(),
-            discoveries.clone(),
+            Sources { discoveries: discoveries.clone(), nodes: nodes.clone(), reach },
             replicas.clone(),
             monitors,
             lanes,
-            reach,
         ));
         let keeper = Arc::new(Keeper::new(
             store,
@@ -160,8 +161,13 @@ impl Parts {
 
         let admin = Admin { overview, keeper: keeper.clone() };
         let admin = AdminApi { tokens, admin, control: control.clone(), scraper: scraper.clone() };
-        let fronts =
-            Fronts { gate, api: Arc::new(Api { inference, control, stopping }), scraper, admin };
+        let fronts = Fronts {
+            gate,
+            api: Arc::new(Api { inference, control, stopping }),
+            scraper,
+            admin,
+            nodes,
+        };
         let parts = Parts {
             config: settings,
             supervisor,

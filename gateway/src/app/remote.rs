@@ -21,7 +21,7 @@ use crate::{
         secrets::{ADMIN_TOKEN_VARIABLE, READ_TOKEN_VARIABLE, token_from_environment},
         web,
     },
-    calls::overview::BackendRow,
+    calls::overview::{BackendRow, GatewayStatus},
     services::tenants::Override,
 };
 
@@ -150,6 +150,14 @@ pub struct AdminPort {
 }
 
 impl AdminPort {
+    pub fn new(admin: String, ca: Option<PathBuf>) -> AdminPort {
+        AdminPort { admin, ca }
+    }
+
+    pub fn status(&self) -> anyhow::Result<GatewayStatus> {
+        decode(&self.call(Method::GET, "/v1/status", Vec::new())?)
+    }
+
     fn call(&self, method: Method, path: &str, body: Vec<u8>) -> anyhow::Result<Bytes> {
         let mut url = parse_url(&self.admin, &Origin("--admin".into()))?;
         url.set_path(&format!("{}{path}", url.path().trim_end_matches('/')));

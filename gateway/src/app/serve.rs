@@ -6,11 +6,11 @@ use anyhow::anyhow;
 use rustix::process::{Resource, Rlimit, Signal as Number, getrlimit, setrlimit};
 use tokio::{
     runtime::Handle,
-    signal::unix::{Signal, SignalKind, signal},
+    signal::unix::{SignalKind, signal},
     time::{sleep, timeout},
 };
 
-use super::{parts::Parts, reload::Reloader};
+use super::{parts::Parts, reload::Reloader, stop::Stop};
 use crate::{
     base::{
         config::{Config, Source, Watched},
@@ -39,22 +39,6 @@ pub fn until_signalled(source: Source, workers: Option<u16>) -> anyhow::Result<(
     // A name lookup in progress must not delay the exit.
     runtime.shutdown_background();
     result
-}
-
-struct Stop([Signal; 2]);
-
-impl Stop {
-    fn listen() -> io::Result<Stop> {
-        Ok(Stop([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
-    }
-
-    async fn asked(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    }
 }
 
 async fn serve(source: Source, workers: usize) -> anyhow::Result<()> {

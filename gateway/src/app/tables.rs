@@ -20,6 +20,7 @@ pub fn status(status: &GatewayStatus) -> String {
     let tables = [
         Some(backends(&status.backends)),
         links(&status.backends),
+        nodes(&status.backends),
         Some(models),
         groups,
         Some(tenants(&status.tenants)),
@@ -60,6 +61,21 @@ fn links(backends: &[BackendRow]) -> Option<String> {
     });
     let head = ["LINK", "ROUND TRIP", "FAR WAIT", "SENT", "RECEIVED", "BANDWIDTH"];
     (links.count() > 0).then(|| table(head, rows))
+}
+
+fn nodes(backends: &[BackendRow]) -> Option<String> {
+    let nodes = backends.iter().filter_map(|backend| Some((backend, backend.node.as_ref()?)));
+    let rows = nodes.clone().map(|(backend, node)| {
+        let left = |it: u32| format!("{}:{:02}:{:02}", it / 3600, it / 60 % 60, it % 60);
+        [
+            backend.name.clone(),
+            node.host.clone(),
+            node.gpu.clone(),
+            format!("{} {}", node.batch_system, node.job).trim().into(),
+            node.seconds_left.map(left).unwrap_or_default(),
+        ]
+    });
+    (nodes.count() > 0).then(|| table(["NODE", "HOST", "GPU", "JOB", "TIME LEFT"], rows))
 }
 
 fn mark(overridden: &[String], key: &str) -> &'static str {

@@ -1,6 +1,6 @@
 //! Sockets, and the worker thread that each belongs to.
 
-use std::{cell::Cell, io, sync::Arc, time::Duration};
+use std::{cell::Cell, collections::BTreeSet, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use socket2::{SockRef, TcpKeepalive};
 use tidegate_protos::{
@@ -13,6 +13,7 @@ use crate::base::config::HostPort;
 
 /// Long enough for two lost SYNs. A silent server's work is rescued sooner, by its probes.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+pub const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 thread_local! {
     static WORKER: Cell<Option<usize>> = const { Cell::new(None) };
@@ -43,6 +44,16 @@ pub async fn connect(
     connected
         .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
         .map_err(|error| CallError::Unsent(format!("cannot connect to {address}: {error}")))
+}
+
+/// Never empty. A host with both kinds of address must not count twice, so IPv4 is preferred.
+pub async fn look_up(name: &HostPort) -> Result<BTreeSet<SocketAddr>, String> {
+    let found = tokio::time::timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host(name.to_string()));
+    let found = found.await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+    let mut addresses = BTreeSet::from_iter(found.map_err(|error| error.to_string())?);
+    let has_v4 = addresses.iter().any(SocketAddr::is_ipv4);
+    addresses.retain(|address| address.is_ipv4() == has_v4);
+    if addresses.is_empty() { Err("it has none".into()) } else { Ok(addresses) }
 }
 
 /// Jobs are silent for many minutes, so only TCP can tell a dead peer: within about a minute.

@@ -5,6 +5,7 @@ pub mod discovery;
 pub mod dispatch;
 pub mod fleet;
 pub mod identity;
+pub mod nodes;
 pub mod records;
 pub mod replicas;
 pub mod state;

@@ -16,6 +16,7 @@ use tidegate_protos::{
 
 use super::{Description, Far, Link, MAX_NESTING, Rpc, Upstream};
 use crate::base::{
+    config::Pool,
     link::{REPORT, Report, SERVER_NAME},
     names::{ModelKey, Version},
 };
@@ -49,7 +50,7 @@ impl Inventory {
     /// `round` picks the descriptions to read again; `None` reads them all.
     pub async fn read(
         server: &(dyn Upstream + 'static),
-        named: &[String],
+        pool: &Pool,
         known: &Inventory,
         round: Option<usize>,
     ) -> Result<Inventory, Status> {
@@ -66,7 +67,8 @@ impl Inventory {
                 && Version::new(metadata.version.clone()) < Version::new(OLDEST_TRITON.into());
             inventory.obsolete_version = is_obsolete.then_some(metadata.version);
             inventory.extensions = metadata.extensions;
-            inventory.is_gateway = metadata.name == SERVER_NAME;
+            // A gateway is told who the callers are, and a node must not be.
+            inventory.is_gateway = metadata.name == SERVER_NAME && server.node().is_none();
             server.link().inspect(|link| link.set_gateway(inventory.is_gateway));
         }
         if let Some(link) = server.link().filter(|link| link.is_gateway())
@@ -78,9 +80,13 @@ impl Inventory {
                 Err(status) => return Err(status),
             }
         }
-        let mut listed = list(server, named).await?;
+        let mut listed = list(server, &pool.models).await?;
         if inventory.has_extension("statistics") {
             add_unlisted(server, &mut listed, known, round).await?;
+        }
+        if server.node().is_some() {
+            let admission = pool.admission.as_ref();
+            listed.retain(|(name, _), _| admission.is_some_and(|it| it.allows_model(name)));
         }
         let count = listed.len().max(1);
         let stale = round.map_or(0, |round| round.wrapping_mul(REREAD_PER_POLL) % count);

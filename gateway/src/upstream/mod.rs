@@ -7,19 +7,21 @@ mod dialled;
 mod inventory;
 mod link;
 mod nobody;
+mod node;
 mod rest;
 
 use std::time::Duration;
 
 pub use backend::Backend;
 use bytes::Bytes;
-pub use description::{Description, MAX_NESTING, Signature};
+pub use description::{Description, MAX_NESTING};
 pub use dialled::Dialled;
 use futures_util::{TryStreamExt, future::BoxFuture, stream::BoxStream};
 use http::{HeaderMap, Request, Response};
 pub use inventory::{Inventory, OLDEST_TRITON};
 pub use link::{Cargo, Far, Link};
 pub use nobody::Nobody;
+pub use node::Node;
 use prost::Message;
 pub use rest::{http_get, http_request, status_of, whole_response};
 use tidegate_protos::{
@@ -49,8 +51,13 @@ pub trait Upstream: Send + Sync {
     /// What its operator has set up wrongly, if that can be told.
     fn diagnose(&self, answers_probes: bool, timeout: Duration) -> BoxFuture<'_, Option<String>>;
 
-    /// `None` if it could never be another gateway.
+    /// `None` if the way to it is not measured.
     fn link(&self) -> Option<&Link> {
+        None
+    }
+
+    /// Set if it has joined.
+    fn node(&self) -> Option<&Node> {
         None
     }
 }

@@ -7,6 +7,7 @@ use h2::{RecvStream, SendStream, client::SendRequest};
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, header, uri};
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::sync::CancellationToken;
 
 use super::{CONTENT_TYPE, Prefix, cork::Corked, frame, take_message};
 use crate::{Code, Rope, Status, compression::inflate};
@@ -23,7 +24,21 @@ const MAX_HEADERS: u32 = 1 << 20;
 pub struct Channel {
     sender: SendRequest<Rope>,
     authority: uri::Authority,
-    closed: Arc<AtomicBool>,
+    life: Arc<Life>,
+}
+
+#[derive(Default)]
+struct Life {
+    /// It takes no new calls.
+    is_closed: AtomicBool,
+    ended: CancellationToken,
+}
+
+impl Life {
+    fn end(&self) {
+        self.is_closed.store(true, Ordering::Relaxed);
+        self.ended.cancel();
+    }
 }
 
 /// A call that got no status from the server.
@@ -79,19 +94,32 @@ impl Channel {
             .handshake(io)
             .await
             .map_err(|error| CallError::Unsent(error.to_string()))?;
-        let closed = Arc::new(AtomicBool::new(false));
-        let flag = closed.clone();
+        let life = Arc::<Life>::default();
+        let own = life.clone();
         tokio::spawn(async move {
             // However it ends, its open calls fail.
-            cork.drive(connection).await;
-            flag.store(true, Ordering::Relaxed);
+            tokio::select! {
+                biased;
+                () = cork.drive(connection) => {}
+                () = own.ended.cancelled() => {}
+            }
+            own.end();
         });
-        Ok(Channel { sender, authority, closed })
+        Ok(Channel { sender, authority, life })
     }
 
     /// Whether new calls need a new connection.
     pub fn is_closed(&self) -> bool {
-        self.closed.load(Ordering::Relaxed)
+        self.life.is_closed.load(Ordering::Relaxed)
+    }
+
+    /// Ends the connection, with its calls.
+    pub fn cut(&self) {
+        self.life.end();
+    }
+
+    pub async fn ended(&self) {
+        self.life.ended.cancelled().await;
     }
 
     /// Opens a call. Returns where its framed messages go, and the wait for the reply's headers.
@@ -120,7 +148,7 @@ impl Channel {
             .await
             .and_then(|mut sender| sender.send_request(request, false));
         let (response, body) = opened.map_err(|error| {
-            self.closed.store(true, Ordering::Relaxed);
+            self.life.is_closed.store(true, Ordering::Relaxed);
             CallError::Unsent(error.to_string())
         })?;
         Ok((body, async {
@@ -131,7 +159,7 @@ impl Channel {
                     head.status
                 )));
             }
-            Ok(Call { headers: head.headers, body, received: Rope::default() })
+            Ok(Call::new(head.headers, body))
         }))
     }
 
@@ -173,7 +201,7 @@ impl Channel {
     }
 }
 
-/// A call whose reply is arriving.
+/// A call whose messages are arriving.
 pub struct Call {
     pub headers: HeaderMap,
     body: RecvStream,
@@ -181,6 +209,10 @@ pub struct Call {
 }
 
 impl Call {
+    pub fn new(headers: HeaderMap, body: RecvStream) -> Call {
+        Call { headers, body, received: Rope::default() }
+    }
+
     async fn receive(&mut self, limit: usize) -> Result<bool, CallError> {
         let Some(chunk) = self.body.data().await.transpose()? else { return Ok(false) };
         self.body.flow_control().release_capacity(chunk.len())?;

@@ -1,6 +1,9 @@
 //! How a pool is reached: its token and its bandwidth, from its table or from flags.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use http::HeaderValue;
 use toml::Spanned;
@@ -59,24 +62,26 @@ impl file::Pool {
     }
 }
 
+/// No error may quote it.
+pub fn read_token(path: &Path, origin: &Origin) -> Result<String> {
+    let text = tidegate_protos::text::read(path)
+        .map_err(|error| origin.error(format_args!("cannot read {}: {error}", path.display())))?;
+    let mut lines = text.lines().map(str::trim).filter(|it| !it.is_empty() && !it.starts_with('#'));
+    let only = lines.next().filter(|_| lines.next().is_none());
+    let token = only.filter(|token| token.bytes().all(|byte| byte.is_ascii_graphic()));
+    token.map(String::from).ok_or_else(|| {
+        origin.error(format_args!("{} must hold one token, as one word of ASCII", path.display()))
+    })
+}
+
 impl Resolver<'_> {
-    /// The `authorization` of a pool's calls. No error may quote it.
+    /// The `authorization` of a pool's calls.
     pub fn token(&self, table: &file::Pool, origin: &Origin) -> Result<Option<HeaderValue>> {
         let Some(path) = table.token_file.as_ref().map(|path| self.watch(path)) else {
             return Ok(None);
         };
-        let text = tidegate_protos::text::read(&path).map_err(|error| {
-            origin.error(format_args!("cannot read {}: {error}", path.display()))
-        })?;
-        let mut lines =
-            text.lines().map(str::trim).filter(|it| !it.is_empty() && !it.starts_with('#'));
-        let only = lines.next().filter(|_| lines.next().is_none());
-        let token = only.filter(|token| token.bytes().all(|byte| byte.is_ascii_graphic()));
-        let value = token.and_then(|token| HeaderValue::try_from(format!("Bearer {token}")).ok());
-        let mut value = value.ok_or_else(|| {
-            origin
-                .error(format_args!("{} must hold one token, as one word of ASCII", path.display()))
-        })?;
+        let value = HeaderValue::try_from(format!("Bearer {}", read_token(&path, origin)?));
+        let mut value = value.expect("it is printable ASCII");
         value.set_sensitive(true);
         Ok(Some(value))
     }

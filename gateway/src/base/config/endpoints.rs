@@ -125,7 +125,7 @@ impl Resolver<'_> {
     }
 }
 
-fn check_free(listen: &Listen, taken: &[Listen], what: &str) -> Result<()> {
+pub fn check_free(listen: &Listen, taken: &[Listen], what: &str) -> Result<()> {
     let address = listen.address;
     match taken.iter().find(|other| other.address == address && address.port() != 0) {
         Some(first) => Err(listen

@@ -33,6 +33,7 @@ pub struct File {
     pub control: Option<Spanned<Privileges>>,
     pub trace: Trace,
     pub admin: Admin,
+    pub join: Option<Join>,
     pub issuers: Tables<Issuer>,
     pub groups: Tables<Group>,
     pub tenants: Tables<Tenant>,
@@ -60,6 +61,29 @@ pub struct Admin {
     pub listen: Option<Spanned<String>>,
     pub tls: Option<ServerTls>,
     pub state: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with `listen`")]
+pub struct Join {
+    pub listen: Spanned<String>,
+    pub tls: Option<ServerTls>,
+    #[serde(default)]
+    pub proxy_protocol: Names,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(
+    default,
+    deny_unknown_fields,
+    expecting = "a table such as { token_files = [\"nodes.token\"] }"
+)]
+pub struct Admission {
+    /// Checked by hand, since serde's errors would quote a token.
+    pub tokens: Option<Spanned<toml::Value>>,
+    pub token_files: Vec<PathBuf>,
+    pub certificates: Names,
+    pub models: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -150,6 +174,7 @@ pub struct Pool {
     pub refresh: Option<Spanned<Span>>,
     pub file: Option<PathBuf>,
     pub kubernetes: Option<Service>,
+    pub join: Option<Admission>,
     pub gpus: Option<NonZeroU32>,
     pub scale_from_zero: bool,
 }

@@ -5,6 +5,8 @@ mod address;
 mod endpoints;
 mod error;
 mod file;
+mod joining;
+mod provision;
 mod resolve;
 mod services;
 mod tenants;
@@ -17,11 +19,14 @@ mod watched;
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
+pub use access::read_token;
 pub use address::{HostPort, is_loopback, parse_url};
 pub use error::{ConfigError, Origin};
 pub use file::Service;
 use http::HeaderMap;
 use ipnet::IpNet;
+pub use joining::Admission;
+pub use provision::{BatchSystem, Provision};
 pub use services::{Discovery, ReplicasConfig, TelemetryConfig};
 pub use tenants::{Amount, Grants, IssuerConfig, KeySource, TenantRules};
 use tidegate_protos::tls::Connector;
@@ -65,6 +70,7 @@ pub struct Config {
     pub id: GatewayId,
     pub endpoints: Vec<Endpoint>,
     pub admin: Endpoint,
+    pub join: Option<Endpoint>,
     pub groups: tenants::Groups,
     /// For tenants that do not say.
     pub hold_jobs_above: Option<Duration>,
@@ -95,6 +101,7 @@ pub enum Protocol {
     Grpc,
     Metrics,
     Admin,
+    Join,
 }
 
 #[derive(Clone, Debug)]
@@ -136,6 +143,8 @@ pub struct Pool {
     pub compresses: bool,
     is_exempt: bool,
     pub discovery: Option<Discovery>,
+    /// Set if nodes may join it.
+    pub admission: Option<Admission>,
     /// Of each server, unless its own table says otherwise.
     pub gpus: Option<u32>,
     pub scales_from_zero: bool,
@@ -184,6 +193,12 @@ impl Config {
         resolve::resolve(&text.transpose()?.unwrap_or_default(), source, previous, watched)
     }
 
+    /// The defaults, for calls to one server. A node leaves the limits to its gateways.
+    pub fn for_node(triton: &HostPort) -> Result<Config, ConfigError> {
+        let source = Source { backend: vec![triton.to_string()], ..Source::default() };
+        Config::load(&source, None, &Watched::default())
+    }
+
     #[cfg(test)]
     pub fn from_text(
         text: impl AsRef<[u8]>,
@@ -198,9 +213,9 @@ impl Config {
         )
     }
 
-    /// With the admin port.
+    /// With the admin and join ports.
     pub fn all_endpoints(&self) -> impl Iterator<Item = &Endpoint> {
-        self.endpoints.iter().chain([&self.admin])
+        self.endpoints.iter().chain([&self.admin]).chain(&self.join)
     }
 
     pub fn tenant(&self, name: &str) -> Option<&Arc<TenantRules>> {
@@ -227,6 +242,18 @@ impl Config {
     }
 }
 
+impl Pool {
+    /// Whether its servers come and go by themselves.
+    pub fn is_changing(&self) -> bool {
+        self.discovery.is_some() || self.admission.is_some()
+    }
+
+    /// Whether its models are stored, so that requests can wait for them when it starts empty.
+    pub fn is_remembered(&self) -> bool {
+        self.scales_from_zero || self.admission.is_some()
+    }
+}
+
 #[cfg(feature = "fuzzing")]
 pub fn fuzz(data: &[u8]) {
     if let Ok(address) = HostPort::parse(&String::from_utf8_lossy(data), &Origin(String::new())) {
@@ -239,6 +266,7 @@ pub fn fuzz(data: &[u8]) {
             || !file.issuers.0.is_empty()
             || file.admin.listen.is_some()
             || file.admin.tls.is_some()
+            || file.join.is_some()
             || file.replicas.is_some()
             || file.telemetry.otlp.is_some()
             || file.pools.0.iter().any(|(_, pool)| pool.tls.is_some() || pool.token_file.is_some())
@@ -255,6 +283,7 @@ impl Protocol {
             Protocol::Grpc => "grpc",
             Protocol::Metrics => "metrics",
             Protocol::Admin => "admin",
+            Protocol::Join => "join",
         }
     }
 }

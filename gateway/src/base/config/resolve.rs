@@ -82,11 +82,13 @@ pub fn resolve(
         Some(path) => path.with_extension("state.json"),
         None => "tidegate.state.json".into(),
     };
+    let admin = resolver.admin(&file.admin, &endpoints)?;
     Ok(Config {
         id: previous.map_or_else(rand::random, |config| config.id),
         models: models.collect::<Result<_>>()?,
         default_rule,
-        admin: resolver.admin(&file.admin, &endpoints)?,
+        join: resolver.join(file.join, &Vec::from_iter(endpoints.iter().chain([&admin])))?,
+        admin,
         state_file: file
             .admin
             .state
@@ -120,7 +122,7 @@ pub struct Resolver<'a> {
     pub previous: Option<&'a Config>,
     pub watched: &'a Watched,
     pub withdrawn_cas: std::cell::RefCell<Vec<String>>,
-    pools: Vec<Arc<Pool>>,
+    pub pools: Vec<Arc<Pool>>,
     backends: Vec<BackendConfig>,
 }
 
@@ -166,12 +168,11 @@ impl Resolver<'_> {
             )?;
         }
         if let Some((pool, origin, _)) = origins.iter().find(|(pool, ..)| {
-            pool.discovery.is_none() && self.backends.iter().all(|b| b.pool.index != pool.index)
+            !pool.is_changing() && self.backends.iter().all(|b| b.pool.index != pool.index)
         }) {
             let error = origin.error(format_args!("pool `{}` has no backends", pool.name));
-            return Err(
-                error.fix("add backends = [\"HOST:8001\"], or `dns`, `file` or `kubernetes`")
-            );
+            return Err(error
+                .fix("add backends = [\"HOST:8001\"], or `dns`, `file`, `kubernetes` or `join`"));
         }
         if self.pools.is_empty() {
             let origin = if self.source.config.is_some() {
@@ -225,6 +226,7 @@ impl Resolver<'_> {
             compresses: table.compression == file::Compression::Auto,
             is_exempt,
             discovery,
+            admission: self.admission(table, origin)?,
             gpus,
             scales_from_zero,
         });

@@ -124,7 +124,7 @@ impl Amount {
     }
 }
 
-fn patterns<'a>(texts: impl IntoIterator<Item = &'a String>) -> Vec<WildMatch> {
+pub fn patterns<'a>(texts: impl IntoIterator<Item = &'a String>) -> Vec<WildMatch> {
     texts.into_iter().map(|text| WildMatch::new(text.trim())).collect()
 }
 
@@ -290,6 +290,17 @@ impl Resolver<'_> {
         })
     }
 
+    pub fn digests(&self, tokens: &Spanned<toml::Value>) -> Result<Vec<Digest>> {
+        let origin = self.text.origin(tokens.span());
+        let mistyped =
+            || origin.error("`tokens` must be a list of texts").fix("write tokens = [\"…\"]");
+        let digest = |token: &toml::Value| {
+            parse_token(token.as_str().ok_or_else(mistyped)?.trim())
+                .map_err(|problem| origin.error(problem))
+        };
+        tokens.get_ref().as_array().ok_or_else(mistyped)?.iter().map(digest).collect()
+    }
+
     fn add_tokens(
         &self,
         grants: &mut Grants,
@@ -300,11 +311,7 @@ impl Resolver<'_> {
         grants.token_files.extend(files);
         let Some(tokens) = &table.tokens else { return Ok(()) };
         let origin = self.text.origin(tokens.span());
-        let mistyped =
-            || origin.error("`tokens` must be a list of texts").fix("write tokens = [\"…\"]");
-        for token in tokens.get_ref().as_array().ok_or_else(mistyped)? {
-            let token = token.as_str().ok_or_else(mistyped)?.trim();
-            let digest = parse_token(token).map_err(|problem| origin.error(problem))?;
+        for digest in self.digests(tokens)? {
             if let Some(other) =
                 grants.tokens.insert(digest, rules.clone()).filter(|other| other.name != rules.name)
             {
@@ -316,14 +323,9 @@ impl Resolver<'_> {
         Ok(())
     }
 
-    fn add_subjects(
-        &self,
-        grants: &mut Grants,
-        rules: &Arc<TenantRules>,
-        table: &file::Tenant,
-    ) -> Result<()> {
+    pub fn subject_patterns(&self, texts: &file::Names) -> Result<Vec<WildMatch>> {
         if let Some(pattern) =
-            table.certificates.iter().find(|text| !text.get_ref().trim().starts_with(['/', '*']))
+            texts.iter().find(|text| !text.get_ref().trim().starts_with(['/', '*']))
         {
             let error = self
                 .text
@@ -332,9 +334,19 @@ impl Resolver<'_> {
             return Err(error.fix("write it from the top down, as in \"/DC=org/DC=example/CN=*\""));
         }
         // OpenSSL's escapes, in the form that subjects have here: `*` could swallow their backslash.
-        let certificates = table.certificates.iter().map(|text| {
+        let patterns = texts.iter().map(|text| {
             WildMatch::new(&text.get_ref().trim().replace(r"\/", r"\x2F").replace(r"\+", r"\x2B"))
         });
+        Ok(patterns.collect())
+    }
+
+    fn add_subjects(
+        &self,
+        grants: &mut Grants,
+        rules: &Arc<TenantRules>,
+        table: &file::Tenant,
+    ) -> Result<()> {
+        let certificates = self.subject_patterns(&table.certificates)?.into_iter();
         grants.subjects.extend(certificates.map(|pattern| (None, pattern, rules.clone())));
         let Some(file::Jwt { issuer: name, subjects }) = &table.jwt else { return Ok(()) };
         let Some(issuer) = grants.issuers.iter().position(|issuer| issuer.name == *name.get_ref())

@@ -1,11 +1,14 @@
-//! What two gateways say to each other, beyond Triton's protocol. docs/links.md has the format.
+//! What a gateway says to another or to a node, beyond Triton's protocol. docs/links.md and
+//! docs/joining.md have the formats.
 
+pub mod joining;
 mod packing;
 mod papers;
 mod report;
+pub mod tunnel;
 mod wire;
 
-use http::{HeaderName, HeaderValue};
+use http::HeaderValue;
 pub use packing::{Packer, Unpacker, kind_of, unpack};
 pub use papers::{Papers, Passport, Via};
 pub use report::{Hello, Offer, Report, Site};
@@ -21,10 +24,6 @@ pub const TUNNEL: &str = "/tidegate.Link/Http";
 pub const SERVER_NAME: &str = "tidegate";
 /// The `grpc-encoding` of a link.
 pub const ENCODING: HeaderValue = HeaderValue::from_static("tidegate-zstd");
-/// In the tunnel: a request's method and path, or a response's status.
-pub const HTTP_LINE: HeaderName = HeaderName::from_static("tidegate-http");
-/// In the tunnel: a response's `content-type`, whose own header is gRPC's.
-pub const HTTP_TYPE: HeaderName = HeaderName::from_static("tidegate-content-type");
 
 /// In the refusal of a call that has come back.
 pub const LOOP: &str = "the call has passed this gateway before";
@@ -37,6 +36,7 @@ pub const MOST_HOPS: usize = 8;
 #[cfg(feature = "fuzzing")]
 pub fn fuzz(data: &[u8]) {
     papers::fuzz(data);
+    joining::fuzz(data);
     packing::fuzz(data);
     if let Ok(report) = <Report as prost::Message>::decode(data) {
         assert!(report.checked(1).models.iter().all(|offer| !offer.path.contains(&1)));

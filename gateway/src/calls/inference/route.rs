@@ -46,7 +46,7 @@ impl Origin {
         record: &Record,
     ) -> Route {
         let (mut route, tenant, head) = (Route::default(), &record.tenant, &record.job.head);
-        if holder.is_gateway || holder.pool.wire.is_some() {
+        if holder.is_gateway || holder.pool.wire.is_some() || holder.pool.admission.is_some() {
             let dispatcher = dispatcher.clone();
             let has_passed = Arc::new(move |passage| dispatcher.sent(permit, passage));
             route.cargo = Some(Cargo { kind: kind_of((&tenant.name, &head.model)), has_passed });

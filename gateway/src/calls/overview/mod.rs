@@ -4,11 +4,12 @@ mod rows;
 
 use std::{collections::HashMap, sync::Arc};
 
-pub use rows::{BackendRow, GatewayStatus, GroupRow, LinkRow, TenantRow};
+pub use rows::{BackendRow, GatewayStatus, GroupRow, LinkRow, NodeRow, TenantRow};
 use rows::{LaneRow, ModelRow, PoolRow, Traffic};
 use tidegate_scheduler::{Health, PoolStatus, Soundness, TenantStatus};
 
 use crate::{
+    base::link::joining::About,
     base::{
         config::{Config, Pool, TenantRules},
         live::Live,
@@ -46,7 +47,11 @@ pub fn link_row(backend: &Backend) -> Option<LinkRow> {
         .filter(|_| is_gateway || bandwidth_bytes_per_second.is_some())?
         .state();
     let [sent, received] = [0, 1].map(|way| Traffic {
-        bytes: if is_gateway { state.plain_bytes[way] } else { state.wire_bytes[way] },
+        bytes: if is_gateway || backend.upstream.node().is_some() {
+            state.plain_bytes[way]
+        } else {
+            state.wire_bytes[way]
+        },
         wire_bytes: state.wire_bytes[way],
         wire_bytes_per_second: state.wire_bytes_per_second[way],
     });
@@ -60,6 +65,12 @@ pub fn link_row(backend: &Backend) -> Option<LinkRow> {
         received,
         bandwidth_bytes_per_second,
     })
+}
+
+fn node_row(backend: &Backend) -> Option<NodeRow> {
+    let About { host, gpu, batch_system, job, seconds_left, .. } =
+        backend.upstream.node()?.about()?;
+    Some(NodeRow { host, gpu, batch_system, job, seconds_left })
 }
 
 impl Overview {
@@ -163,6 +174,7 @@ impl Overview {
                 gpus_in_use: load.gpus_in_use,
                 models: lanes.remove(&backend.id).unwrap_or_default(),
                 link: link_row(backend),
+                node: node_row(backend),
             }
         });
         rows.collect()

@@ -35,6 +35,19 @@ pub struct BackendRow {
     /// Set for a linked gateway, and in a pool with a bandwidth.
     #[serde(default)]
     pub link: Option<LinkRow>,
+    /// Set for one that has joined.
+    #[serde(default)]
+    pub node: Option<NodeRow>,
+}
+
+/// As the node says. What it does not know is empty.
+#[derive(Deserialize, Serialize)]
+pub struct NodeRow {
+    pub host: String,
+    pub gpu: String,
+    pub batch_system: String,
+    pub job: String,
+    pub seconds_left: Option<u32>,
 }
 
 #[derive(Deserialize, Serialize)]

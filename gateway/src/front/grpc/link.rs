@@ -1,6 +1,5 @@
 //! The calls that only another gateway makes.
 
-use http::{HeaderValue, Method, Request, header, request::Parts};
 use http_body_util::BodyExt;
 use prost::Message;
 use tidegate_protos::{
@@ -11,7 +10,7 @@ use tidegate_protos::{
 
 use super::{Reader, Writer};
 use crate::{
-    base::link::{HTTP_LINE, HTTP_TYPE, Hello},
+    base::link::{Hello, tunnel},
     calls::{
         caller::Connection,
         control::Control,
@@ -38,7 +37,7 @@ pub async fn report(control: &Control, call: GrpcCall, writer: Writer) {
 
 /// The call's headers and message are the request's. Each piece of the response is a message.
 pub async fn tunnel(api: &Api, mut call: GrpcCall, reader: Reader, mut writer: Writer) {
-    let (caller, head) = (&*call.caller, head_of(&mut call.headers));
+    let (caller, head) = (&*call.caller, tunnel::unwrap_request(std::mem::take(&mut call.headers)));
     let about = head.as_ref().map(|head| head.uri.to_string()).unwrap_or_default();
     let answer = async {
         let (head, body) = (head?, reader.only_message(caller).await?);
@@ -46,12 +45,11 @@ pub async fn tunnel(api: &Api, mut call: GrpcCall, reader: Reader, mut writer: W
             .await
     };
     let Some(answer) = writer.unless_cancelled(answer).await else { return };
-    let (mut head, mut body) =
+    let (head, mut body) =
         answer.unwrap_or_else(|status| rest::error(caller, &status)).into_parts();
-    let content_type = head.headers.remove(header::CONTENT_TYPE);
-    head.headers.extend(content_type.map(|value| (HTTP_TYPE, value)));
-    head.headers.insert(HTTP_LINE, HeaderValue::from(head.status.as_u16()));
-    let Some(writer) = writer.into_stream(head.headers) else { return };
+    let Some(writer) = writer.into_stream(tunnel::wrap_response(head.status, head.headers)) else {
+        return;
+    };
     let relay = async {
         while let Some(Ok(piece)) = body.frame().await {
             let bytes = piece.into_data().map(|data| data.into_bytes()).unwrap_or_default();
@@ -66,18 +64,4 @@ pub async fn tunnel(api: &Api, mut call: GrpcCall, reader: Reader, mut writer: W
         () = writer.cancelled() => {}
         () = relay => writer.finish(&Status::OK),
     }
-}
-
-fn head_of(headers: &mut http::HeaderMap) -> Result<Parts, Status> {
-    let line = headers.remove(HTTP_LINE);
-    let parsed = line.as_ref().and_then(|line| {
-        let (method, path) = line.to_str().ok()?.split_once(' ')?;
-        Some((method.parse::<Method>().ok()?, path.parse().ok()?))
-    });
-    let (mut head, ()) = Request::new(()).into_parts();
-    (head.method, head.uri) =
-        parsed.ok_or_else(|| Status::invalid("the call names no HTTP method and path"))?;
-    headers.remove(header::CONTENT_TYPE);
-    head.headers = std::mem::take(headers);
-    Ok(head)
 }

@@ -24,7 +24,7 @@ use crate::{
         api::{Api, Io},
         grpc, rest, scrape,
     },
-    services::identity::Certificate,
+    services::{identity::Certificate, nodes::Nodes},
 };
 
 /// What answers on each kind of port.
@@ -33,6 +33,7 @@ pub struct Fronts {
     pub api: Arc<Api>,
     pub scraper: Arc<Scraper>,
     pub admin: AdminApi,
+    pub nodes: Arc<Nodes>,
 }
 
 /// One listening address. Its settings follow reloads.
@@ -52,7 +53,7 @@ pub struct Arrival {
 }
 
 impl Port {
-    /// The others are for watching, and have limits of their own.
+    /// The others have limits of their own.
     pub fn is_for_clients(&self) -> bool {
         matches!(self.protocol, Protocol::Grpc | Protocol::Http)
     }
@@ -71,8 +72,20 @@ impl Fronts {
             () = stopping.cancelled(), if !is_late => return,
         };
         match opened {
+            Ok((peer, stream)) if protocol == Protocol::Join => {
+                Box::pin(self.admit_node(&peer, stream)).await
+            }
             Ok((peer, stream)) => self.speak(protocol, peer, stream).await,
             Err(error) => tracing::debug!(client = %from, %error, "a connection failed to open"),
+        }
+    }
+
+    async fn admit_node(&self, peer: &Connection, stream: Stream) {
+        if let Err(error) = self.nodes.admit(stream, peer.certificate.clone()).await {
+            if error.kind() == io::ErrorKind::PermissionDenied {
+                self.gate.metrics.unauthenticated.inc();
+            }
+            tracing::debug!(client = %peer.stranger.address, %error, "a node failed to join");
         }
     }
 
@@ -99,6 +112,7 @@ impl Fronts {
                 }))
                 .await
             }
+            Protocol::Join => {}
         }
     }
 
@@ -128,7 +142,11 @@ impl Fronts {
         let acceptor = (*acceptor)
             .as_ref()
             .ok_or_else(|| io::Error::other("there is no CA for its certificate"))?;
-        let alpn = if port.protocol == Protocol::Grpc { Alpn::Http2 } else { Alpn::Http1 };
+        let alpn = match port.protocol {
+            Protocol::Grpc => Alpn::Http2,
+            Protocol::Join => Alpn::None,
+            _ => Alpn::Http1,
+        };
         let (stream, chain) = acceptor.accept(stream, alpn).await?;
         peer.certificate = chain
             .map(|chain| Certificate::parse(chain).ok_or(io::ErrorKind::InvalidData))

@@ -114,10 +114,10 @@ impl Listeners {
         }
     }
 
-    /// gRPC clients move on to another address when one refuses them. The other ports stay
+    /// gRPC clients and nodes move on to another address when one refuses them. The other ports stay
     /// open during shutdown, to say that the gateway is not ready.
     pub fn close_grpc(&mut self) {
-        self.open.retain(|(protocol, ..), _| *protocol != Protocol::Grpc);
+        self.open.retain(|(protocol, ..), _| !matches!(protocol, Protocol::Grpc | Protocol::Join));
     }
 
     fn start(
@@ -159,12 +159,15 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 
 fn explain(listen: &Listen, error: &io::Error) -> ConfigError {
     let name = listen.protocol.name();
-    let key = if listen.protocol == Protocol::Admin { "admin.listen" } else { name };
+    let setting = match listen.protocol {
+        Protocol::Join => "the `join.listen` key".into(),
+        Protocol::Admin => "--admin or the `admin.listen` key".into(),
+        _ => format!("--{name} or the `{name}` key"),
+    };
     let problem = listen.origin.error(format_args!("cannot listen on {}: {error}", listen.address));
     match error.kind() {
-        io::ErrorKind::AddrInUse => problem.fix(format_args!(
-            "stop what is using the port, or choose another with --{name} or the `{key}` key"
-        )),
+        io::ErrorKind::AddrInUse => problem
+            .fix(format_args!("stop what is using the port, or choose another with {setting}")),
         io::ErrorKind::PermissionDenied => problem.fix("choose a port above 1023"),
         _ => problem.fix("use an address of this machine, such as 127.0.0.1 or 0.0.0.0"),
     }

@@ -22,6 +22,10 @@ use crate::base::{
 /// Connections beyond the limit that are told why. Any more are just closed.
 const MAX_REFUSALS: usize = 256;
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
+const MAX_WATCHERS: usize = 64;
+/// Nodes that have yet to show a credential. A whole pool does so at once after a restart.
+const MAX_KNOCKERS: usize = 2048;
+const KNOCK_TIME: Duration = Duration::from_secs(10);
 /// While unread replies hold others up, a reader may stall for this long.
 const CHOKED_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -32,8 +36,9 @@ pub struct Workers {
     /// For the metrics and admin ports, so that no scrape holds up a client or a probe.
     watchers_thread: Handle,
     refusals: TaskTracker,
-    scrapers: Watchers,
-    admins: Watchers,
+    scrapers: Watchers<MAX_WATCHERS>,
+    admins: Watchers<MAX_WATCHERS>,
+    knockers: Watchers<MAX_KNOCKERS>,
     readers: Mutex<SlotMap<DefaultKey, Recipient>>,
 }
 
@@ -52,8 +57,18 @@ impl Workers {
         watchers_thread: Handle,
     ) -> Workers {
         let threads = threads.iter().map(|thread| (thread.clone(), TaskTracker::new())).collect();
-        let (refusals, scrapers, admins, readers) = Default::default();
-        Workers { fronts, budget, threads, watchers_thread, refusals, scrapers, admins, readers }
+        let (refusals, scrapers, admins, knockers, readers) = Default::default();
+        Workers {
+            fronts,
+            budget,
+            threads,
+            watchers_thread,
+            refusals,
+            scrapers,
+            admins,
+            knockers,
+            readers,
+        }
     }
 
     pub(super) fn adopt(self: &Arc<Self>, stream: TcpStream, from: SocketAddr, port: &Arc<Port>) {
@@ -72,6 +87,11 @@ impl Workers {
         match port.protocol {
             Protocol::Admin => self.admins.admit(from.ip(), &self.watchers_thread, serve),
             Protocol::Metrics => self.scrapers.admit(from.ip(), &self.watchers_thread, serve),
+            Protocol::Join => {
+                let (thread, _) = &self.threads[rand::random_range(0..self.threads.len())];
+                let knock = async { _ = tokio::time::timeout(KNOCK_TIME, serve).await };
+                self.knockers.admit(from.ip(), thread, knock)
+            }
             _ if !is_refused => self.hand_over(account, Box::pin(serve)),
             _ if self.refusals.len() < MAX_REFUSALS => {
                 drop(self.refusals.spawn(tokio::time::timeout(REFUSAL_TIME, serve)))

@@ -9,7 +9,7 @@ use std::{convert::Infallible, time::Duration};
 
 pub use connection::serve;
 use futures_util::StreamExt;
-use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode, header, request::Parts};
+use http::{HeaderMap, HeaderValue, Request, StatusCode, header, request::Parts};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::{Body as _, Frame, Incoming};
 use tidegate_protos::{
@@ -20,6 +20,7 @@ use tidegate_protos::{
 use tokio::time::Instant;
 
 use crate::{
+    base::link::tunnel::strip_hop_headers,
     base::{
         link::Papers,
         memory::{Body, Outgoing, Packing, Patience},
@@ -133,24 +134,6 @@ pub async fn read(caller: &Caller, headers: &HeaderMap, body: Source<'_>) -> Res
         }
     }
     intake.finish()
-}
-
-/// Removes the headers that describe one hop, or a body as it was framed there.
-fn strip_hop_headers(headers: &mut HeaderMap) {
-    let names = [
-        header::CONNECTION,
-        header::TRANSFER_ENCODING,
-        header::CONTENT_LENGTH,
-        header::TE,
-        header::TRAILER,
-        header::UPGRADE,
-        HeaderName::from_static("keep-alive"),
-        HeaderName::from_static("proxy-connection"),
-    ];
-    // Comparing a few names is cheaper than hashing all of these.
-    while let Some(name) = headers.keys().find(|name| names.contains(name)).cloned() {
-        headers.remove(name);
-    }
 }
 
 /// A request's headers as a server gets them. Bodies go on inflated.

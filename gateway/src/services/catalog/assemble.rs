@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use tidegate_scheduler::{Execution, LaneSpec, ModelId, Pools, SequenceSpec};
+use tidegate_scheduler::{Execution, LaneSpec, ModelId, Pools, SequenceSpec, ServerId};
 
 use super::{Catalog, Holder, ModelVersion, election::elect};
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
         config::Config,
         link,
         metrics::{LaneMetrics, Metrics},
-        names::ModelKey,
+        names::{ModelKey, Version},
     },
     upstream::{Backend, Description, Inventory},
 };
@@ -27,6 +27,67 @@ struct Offer<'a> {
     backend: &'a Arc<Backend>,
     inventory: Arc<Inventory>,
     description: Arc<Description>,
+}
+
+impl Offer<'_> {
+    /// A node's word, or what a pool of nodes once held, counts for less than the configuration's.
+    fn is_joined(&self) -> bool {
+        self.backend.upstream.node().is_some()
+            || self.backend.is_standby() && self.backend.pool().admission.is_some()
+    }
+
+    /// Lower is better. What a pool once held must not outvote a server that is there.
+    fn rank(&self) -> (bool, bool) {
+        (self.is_joined(), self.backend.is_standby())
+    }
+}
+
+/// Those whose word decides what a model is.
+fn voters<'a, 'b>(offers: impl Iterator<Item = &'a Offer<'b>> + Clone) -> Vec<&'a Offer<'b>> {
+    let best = offers.clone().map(Offer::rank).min();
+    offers.filter(|offer| Some(offer.rank()) == best).collect()
+}
+
+/// The highest version gets every request that names none. So nodes may offer none above that of
+/// the dialled servers or, without any, above that of most nodes.
+fn hold_down_versions(
+    offers: &mut BTreeMap<ModelKey, Vec<Offer>>,
+    previous: &Catalog,
+    catalog: &mut Catalog,
+) {
+    let mut highest = BTreeMap::<&String, BTreeMap<ServerId, (_, &Version)>>::new();
+    for ((name, version), offers) in offers.iter() {
+        let own = offers.iter().map(|offer| (offer.backend.id, (offer.rank(), version)));
+        highest.entry(name).or_default().extend(own);
+    }
+    let ceilings = highest.into_iter().filter_map(|(name, by_server)| {
+        let dialled = by_server.values().filter(|((is_joined, _), _)| !is_joined);
+        let best = by_server.values().map(|&(rank, _)| rank).min()?;
+        let votes = by_server.values().filter(|it| it.0 == best).map(|it| it.1.clone());
+        let mut votes: Vec<_> = votes.collect();
+        votes.sort();
+        let in_service = previous.models.get(name).and_then(|model| model.ready.last());
+        let elected = elect(&votes, in_service.map(|model| &model.version));
+        Some((name.clone(), dialled.map(|it| it.1).max().or(elected)?.clone()))
+    });
+    let ceilings: BTreeMap<_, _> = ceilings.collect();
+    offers.retain(|key, offers| {
+        let Some(ceiling) = ceilings.get(&key.0).filter(|&ceiling| key.1 > *ceiling) else {
+            return true;
+        };
+        let why = format!("its version is above the others' {ceiling}");
+        offers.iter().for_each(|offer| leave_out(key, offer, &why, previous, catalog));
+        false
+    });
+}
+
+fn leave_out(key: &ModelKey, offer: &Offer, why: &str, previous: &Catalog, catalog: &mut Catalog) {
+    let (backend, (model, version)) = (offer.backend, key);
+    if !previous.conflicts.iter().any(|(known, it)| it.id == backend.id && known == key) {
+        let (backend, version) = (&backend.name, version.as_str());
+        tracing::warn!(backend, model, version, "the backend is left out for this model: {why}");
+    }
+    catalog.conflicts.push((key.clone(), backend.clone()));
 }
 
 /// A model keeps the id that it had in the `previous` catalog.
@@ -58,6 +119,7 @@ pub fn assemble(
             }
         }
     }
+    hold_down_versions(&mut offers, previous, &mut catalog);
     for (key, offers) in offers {
         let agreed = settle(&key, offers, previous, &mut catalog);
         let id = previous.find(&key).map(|before| before.id).unwrap_or_else(|| {
@@ -77,37 +139,21 @@ fn settle<'a>(
     previous: &Catalog,
     catalog: &mut Catalog,
 ) -> Vec<Offer<'a>> {
-    let votes: Vec<_> = offers.iter().map(|offer| offer.description.signature()).collect();
+    let votes: Vec<_> = voters(offers.iter()).iter().map(|it| it.description.signature()).collect();
     let in_service = previous.find(key).map(|version| version.description().signature());
-    // What a pool once held must not outvote a server that is there.
-    let real = offers.iter().zip(&votes).filter(|(offer, _)| !offer.backend.is_standby());
-    let real: Vec<_> = real.map(|(_, vote)| vote.clone()).collect();
-    let Some(elected) = elect(if real.is_empty() { &votes } else { &real }, in_service.as_ref())
-    else {
-        return offers;
-    };
+    let Some(elected) = elect(&votes, in_service.as_ref()) else { return offers };
     let mut agreed = Vec::new();
-    for (offer, vote) in offers.into_iter().zip(&votes) {
-        if vote == elected {
-            agreed.push(offer);
-            continue;
+    for offer in offers {
+        match offer.description.signature() {
+            own if own == *elected => agreed.push(offer),
+            own => {
+                let why = format!("its signature differs from the others': {own}, not {elected}");
+                leave_out(key, &offer, &why, previous, catalog);
+            }
         }
-        if !previous
-            .conflicts
-            .iter()
-            .any(|(known, backend)| known == key && backend.id == offer.backend.id)
-        {
-            tracing::warn!(
-                backend = offer.backend.name,
-                model = key.0,
-                version = key.1.as_str(),
-                found = vote.to_string(),
-                expected = elected.to_string(),
-                "the backend is left out for this model: its signature differs from the others'"
-            );
-        }
-        catalog.conflicts.push((key.clone(), offer.backend.clone()));
     }
+    // The first describes the model to clients.
+    agreed.sort_by_key(Offer::is_joined);
     agreed
 }
 
@@ -151,7 +197,8 @@ fn model_version(
         Arc::new(Holder { backend, pool, description, spec, is_gateway, path, metrics })
     });
     let (holders, rule): (Vec<_>, _) = (holders.collect(), config.rule(&name));
-    let any = |holds: fn(&Holder) -> bool| holders.iter().any(|holder| holds(holder));
+    let believed = &holders[..offers.partition_point(|it| it.is_joined() == offers[0].is_joined())];
+    let any = |holds: fn(&Holder) -> bool| believed.iter().any(|holder| holds(holder));
     ModelVersion {
         id,
         pools: Pools(holders.iter().fold(0, |bits, holder| bits | 1 << holder.pool.index))
@@ -162,7 +209,7 @@ fn model_version(
         may_keep_state: any(|holder| {
             holder.spec.sequences.is_some() || holder.description.config.is_none()
         }),
-        sequence_idle: holders
+        sequence_idle: believed
             .iter()
             .filter_map(|holder| Some(holder.spec.sequences?.idle_limit))
             .max(),

@@ -1,13 +1,11 @@
 //! Decides which of the servers that hold a model agree on what it is.
 
-use crate::upstream::Signature;
-
-/// The signature that most servers have. A tie goes to the one in service, so that clients see
+/// The signature or version that most servers have. A tie goes to the one in service, so that clients see
 /// no change, and then to the first server.
-pub fn elect<'a>(votes: &'a [Signature], in_service: Option<&Signature>) -> Option<&'a Signature> {
-    let mut tally: Vec<(&Signature, usize)> = Vec::new();
+pub fn elect<'a, T: PartialEq>(votes: &'a [T], in_service: Option<&T>) -> Option<&'a T> {
+    let mut tally: Vec<(&T, usize)> = Vec::new();
     for vote in votes {
-        match tally.iter_mut().find(|(signature, _)| *signature == vote) {
+        match tally.iter_mut().find(|(known, _)| *known == vote) {
             Some((_, count)) => *count += 1,
             None => tally.push((vote, 1)),
         }
@@ -15,7 +13,7 @@ pub fn elect<'a>(votes: &'a [Signature], in_service: Option<&Signature>) -> Opti
     tally
         .into_iter()
         .rev()
-        .max_by_key(|&(signature, count)| (count, Some(signature) == in_service))
+        .max_by_key(|&(vote, count)| (count, Some(vote) == in_service))
         .map(|(winner, _)| winner)
 }
 
@@ -26,7 +24,7 @@ mod tests {
     use super::*;
     use crate::upstream::Description;
 
-    fn signature(inputs: &[&str]) -> Signature {
+    fn signature(inputs: &[&str]) -> impl Clone + std::fmt::Debug + PartialEq + use<> {
         let mut description = Description::default();
         description.metadata.inputs = inputs
             .iter()

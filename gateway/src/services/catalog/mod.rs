@@ -32,7 +32,7 @@ pub struct Catalog {
     pub leaving: Vec<Arc<Backend>>,
     /// Stand-ins for the pools that have no server.
     pub standbys: Vec<Arc<Backend>>,
-    /// Servers that are left out for a model, because their signature differs.
+    /// Servers that are left out for a model, because of their signature or version.
     pub conflicts: Vec<(ModelKey, Arc<Backend>)>,
 }
 

@@ -4,8 +4,7 @@ mod file;
 mod kubernetes;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
-    net::SocketAddr,
+    collections::{BTreeMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -20,12 +19,12 @@ use tokio::{
 
 use crate::base::{
     config::{BackendConfig, Config, Discovery, HostPort},
+    net::{LOOKUP_TIMEOUT, look_up},
     tasks::{Supervisor, Task},
     warnings::{Concern, Warnings},
 };
 
 const MAX_SERVERS: usize = 4096;
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A server's gRPC, HTTP and metrics addresses.
 type Server = [HostPort; 3];
@@ -159,23 +158,8 @@ impl Discoveries {
 
 async fn follow_dns(name: &HostPort, refresh: Duration, on_lookup: impl Fn(Lookup)) {
     loop {
-        let found = timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host(name.to_string())).await;
-        on_lookup(
-            match found
-                .unwrap_or_else(|elapsed| Err(elapsed.into()))
-                .map(BTreeSet::<SocketAddr>::from_iter)
-            {
-                Ok(addresses) => {
-                    // A server with both kinds of address must not count twice.
-                    let has_v4 = addresses.iter().any(SocketAddr::is_ipv4);
-                    let own = addresses.into_iter().filter(|address| address.is_ipv4() == has_v4);
-                    Some(own.map(|address| with_usual_ports(address.into())).collect::<Vec<_>>())
-                        .filter(|servers| !servers.is_empty())
-                        .ok_or("it has none".into())
-                }
-                Err(error) => Err(error.to_string()),
-            },
-        );
+        let found = look_up(name).await;
+        on_lookup(found.map(|all| all.into_iter().map(|it| with_usual_ports(it.into())).collect()));
         sleep(refresh).await;
     }
 }

@@ -5,7 +5,8 @@ mod monitor;
 mod standby;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    hash::Hash,
     net::SocketAddr,
     sync::Arc,
     time::Duration,
@@ -19,7 +20,11 @@ use monitor::News;
 use parking_lot::Mutex;
 pub use standby::Remembered;
 use standby::Standby;
-use tokio::time::{Instant, sleep, timeout};
+use tidegate_scheduler::ServerId;
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, timeout},
+};
 
 use crate::{
     base::{
@@ -31,13 +36,17 @@ use crate::{
         catalog::Member,
         discovery::Discoveries,
         dispatch::{Change, Dispatcher, ServerLoad},
+        nodes::Nodes,
         replicas::Replicas,
     },
-    upstream::{Backend, Upstream},
+    upstream::{Backend, Node, Upstream},
 };
 
 /// How often the hold of empty pools is looked at.
 const REVIEW_EVERY: Duration = Duration::from_millis(500);
+
+/// After making a catalog, the thread is left to its probes for this many times as long.
+const REST: u32 = 4;
 
 /// Another replica may learn this much later that a server leaves, and start a sequence on it.
 const REPLICA_LAG: Duration = Duration::from_secs(3);
@@ -45,13 +54,22 @@ const REPLICA_LAG: Duration = Duration::from_secs(3);
 /// Makes the way to a server.
 pub type Reach = Box<dyn Fn(Live<BackendConfig>, Live<Config>) -> Box<dyn Upstream> + Send + Sync>;
 
+/// Where servers come from, beside the configuration.
+pub struct Sources {
+    pub discoveries: Arc<Discoveries>,
+    pub nodes: Arc<Nodes>,
+    /// For those that are dialled.
+    pub reach: Reach,
+}
+
 pub struct Fleet {
     config: Live<Config>,
     dispatcher: Arc<Dispatcher>,
-    discoveries: Arc<Discoveries>,
+    sources: Sources,
     replicas: Option<Arc<Replicas>>,
     monitors: Arc<Monitors>,
-    reach: Reach,
+    /// The catalog is behind, in a way that nobody waits for.
+    is_stale: Notify,
     state: Mutex<State>,
 }
 
@@ -79,29 +97,25 @@ struct Server {
     _monitor: Task,
 }
 
-impl Server {
-    fn is(&self, wanted: &BackendConfig) -> bool {
-        let config = self.backend.config.load();
-        let encrypts = |pool: &Pool| (pool.grpc_tls.is_some(), pool.http_tls.is_some());
-        (&config.grpc, &config.http) == (&wanted.grpc, &wanted.http)
-            && encrypts(&config.pool) == encrypts(&wanted.pool)
-    }
+/// A server for which this changes is another.
+fn way_to(BackendConfig { grpc, http, pool, .. }: &BackendConfig) -> impl Eq + Hash + use<> {
+    (grpc.clone(), http.clone(), pool.grpc_tls.is_some(), pool.http_tls.is_some())
 }
 
 impl Fleet {
     pub fn new(
         config: Live<Config>,
         dispatcher: Arc<Dispatcher>,
-        discoveries: Arc<Discoveries>,
+        sources: Sources,
         replicas: Option<Arc<Replicas>>,
         monitors: Monitors,
         lanes: Lanes,
-        reach: Reach,
     ) -> Fleet {
         let (servers, standbys, has_started, is_applying, departed) = Default::default();
         let state =
             Mutex::new(State { servers, standbys, lanes, has_started, is_applying, departed });
-        Fleet { config, dispatcher, discoveries, replicas, monitors: monitors.into(), reach, state }
+        let (monitors, is_stale) = (monitors.into(), Notify::new());
+        Fleet { config, dispatcher, sources, replicas, monitors, is_stale, state }
     }
 
     /// Makes the backends those of the current configuration, and returns when the new ones have
@@ -109,7 +123,7 @@ impl Fleet {
     pub async fn apply(self: &Arc<Self>) {
         self.state.lock().is_applying = true;
         let config = self.config.load_full();
-        self.discoveries.apply(&config).await;
+        self.sources.discoveries.apply(&config).await;
         self.follow_discovery();
         let unknown: Vec<_> = {
             let state = self.state.lock();
@@ -135,8 +149,18 @@ impl Fleet {
     /// Runs until it is dropped.
     pub async fn run(self: Arc<Self>) {
         loop {
-            if timeout(REVIEW_EVERY, self.discoveries.changed()).await.is_ok() {
+            let change = async {
+                tokio::select! {
+                    () = self.sources.discoveries.changed() => {}
+                    () = self.sources.nodes.changed() => {}
+                    () = self.is_stale.notified() => {}
+                }
+            };
+            if timeout(REVIEW_EVERY, change).await.is_ok() {
+                let began = Instant::now();
                 self.follow_discovery();
+                // When a thousand nodes come at once, each catalog takes in many of them.
+                sleep(REST * began.elapsed()).await;
             }
             self.follow_standbys();
         }
@@ -144,28 +168,49 @@ impl Fleet {
 
     /// A server that is no longer found leaves at once. If it was the last, a stand-in holds its models.
     fn follow_discovery(self: &Arc<Self>) {
-        let (wanted, state) =
-            (self.discoveries.backends(&self.config.load()), &mut *self.state.lock());
-        wanted.iter().for_each(|wanted| self.admit(state, wanted));
+        let (config, Sources { discoveries, nodes, .. }) = (self.config.load(), &self.sources);
+        let dialled = discoveries.backends(&config).into_iter().map(|config| (config, None));
+        let joined = nodes.present(&config).into_iter().map(|(config, node)| (config, Some(node)));
+        let (state, mut places) = (&mut *self.state.lock(), HashMap::new());
+        let known: HashMap<_, _> = state
+            .servers
+            .iter()
+            .map(|it| (way_to(&it.backend.config.load()), it.backend.clone()))
+            .collect();
+        for (wanted, node) in dialled.chain(joined) {
+            let backend = known.get(&way_to(&wanted)).inspect(|it| it.config.store(wanted.clone()));
+            let id = backend.map_or_else(|| self.admit(state, wanted, node), |backend| backend.id);
+            places.insert(id, places.len());
+        }
         if state.is_applying {
             return;
         }
-        let position = |server: &Server| wanted.iter().position(|wanted| server.is(wanted));
-        state.servers.iter_mut().for_each(|server| server.is_leaving = position(server).is_none());
-        state.servers.sort_by_cached_key(position);
+        state
+            .servers
+            .iter_mut()
+            .for_each(|it| it.is_leaving = !places.contains_key(&it.backend.id));
+        state.servers.sort_by_key(|server| places.get(&server.backend.id).copied());
         self.publish(state);
+        let names: HashSet<_> = state.servers.iter().map(|it| &it.backend.name).collect();
+        nodes.release(|name| names.contains(&name.to_string()));
     }
 
-    fn admit(self: &Arc<Self>, state: &mut State, wanted: &BackendConfig) {
-        if let Some(server) = state.servers.iter().find(|server| server.is(wanted)) {
-            return server.backend.config.store(wanted.clone());
-        }
-        let id = self.dispatcher.add_server(server_spec(wanted, 1));
-        let reach = |config| (self.reach)(config, self.config.clone());
-        let (backend, fleet) = (Backend::new(id, wanted.clone(), reach), self.clone());
+    fn admit(
+        self: &Arc<Self>,
+        state: &mut State,
+        wanted: BackendConfig,
+        node: Option<Arc<Node>>,
+    ) -> ServerId {
+        let id = self.dispatcher.add_server(server_spec(&wanted, 1));
+        let reach = |config| match node {
+            Some(node) => Box::new(node),
+            None => (self.sources.reach)(config, self.config.clone()),
+        };
+        let (backend, fleet) = (Backend::new(id, wanted, reach), self.clone());
         let monitor = self.monitors.start(backend.clone(), move |backend, news| match news {
             News::Probed => fleet.follow_hold(backend),
-            News::ModelsChanged => fleet.publish(&mut fleet.state.lock()),
+            News::FirstModels if backend.upstream.node().is_some() => fleet.is_stale.notify_one(),
+            News::FirstModels | News::ModelsChanged => fleet.publish(&mut fleet.state.lock()),
         });
         state.servers.push(Server {
             backend,
@@ -174,6 +219,7 @@ impl Fleet {
             needed_at: Instant::now(),
             _monitor: monitor,
         });
+        id
     }
 
     /// Drops a server's models when the hold is over, restores them when it is back, and lets a
@@ -196,12 +242,15 @@ impl Fleet {
             self.replicas.is_some() && backend.is_up() && server.needed_at.elapsed() < REPLICA_LAG;
         if server.is_leaving && (is_given_up || !is_needed && !may_be_needed) {
             state.servers.remove(position);
-            if backend.pool().discovery.is_some() && self.is_drained(&backend.name) {
+            if backend.pool().is_changing() && self.is_drained(&backend.name) {
                 state.departed.push(backend.name.clone());
             }
             self.dispatcher.apply(Change::RemoveServer(backend.id));
             tracing::info!(backend = backend.name, "the backend has left");
-            self.publish(state);
+            match backend.upstream.node() {
+                Some(_) => self.is_stale.notify_one(),
+                None => self.publish(state),
+            }
         } else if std::mem::replace(&mut server.is_given_up, is_given_up) != is_given_up {
             self.publish(state);
         }
@@ -224,9 +273,7 @@ impl Fleet {
     /// Gives a stand-in to each pool that can be empty. Returns those of pools that have gone.
     fn follow_pools(&self, state: &mut State) -> Vec<Standby> {
         let (config, mut before) = (self.config.load(), std::mem::take(&mut state.standbys));
-        for pool in
-            config.pools.iter().filter(|pool| pool.discovery.is_some() || pool.scales_from_zero)
-        {
+        for pool in config.pools.iter().filter(|pool| pool.is_changing() || pool.scales_from_zero) {
             let [grpc, http, metrics] =
                 [(); 3].map(|()| HostPort::from(SocketAddr::from(([0; 4], 0))));
             let config = BackendConfig { pool: pool.clone(), grpc, http, metrics, gpus: pool.gpus };

@@ -54,6 +54,7 @@ pub struct Monitors {
 
 pub enum News {
     Probed,
+    FirstModels,
     ModelsChanged,
 }
 
@@ -152,7 +153,11 @@ impl Monitors {
                 backend.list_now.notify_one();
                 changed.notify_one();
             }
-            sickness.set(describe_sickness(backend, self.dispatcher.soundness(backend.id)));
+            let soundness = self.dispatcher.soundness(backend.id);
+            sickness.set(describe_sickness(backend, soundness));
+            if let Some(node) = backend.upstream.node().filter(|_| soundness != Soundness::Sound) {
+                node.report_broken();
+            }
             tell(backend, News::Probed);
 
             // In a large fleet an idle server rests for several intervals, unless it gets work meanwhile.
@@ -180,7 +185,7 @@ impl Monitors {
             };
             if health == Some(Health::Up) {
                 let (pool, round) = (backend.pool(), (!is_doubted).then_some(round));
-                let read = Inventory::read(&*backend.upstream, &pool.models, &known, round);
+                let read = Inventory::read(&*backend.upstream, &pool, &known, round);
                 let silent = |_| Err(Status::unavailable("it does not answer"));
                 let read = timeout(LISTING_TIMEOUT, read).await.unwrap_or_else(silent);
                 refused
@@ -195,7 +200,11 @@ impl Monitors {
                             )
                         }));
                         backend.set_inventory(inventory);
-                        tell(backend, News::ModelsChanged);
+                        let is_first = *known == Inventory::default();
+                        tell(
+                            backend,
+                            if is_first { News::FirstModels } else { News::ModelsChanged },
+                        );
                     }
                     Err(reason) => {
                         backend.condition.lock().is_doubted |= is_doubted;

@@ -54,7 +54,7 @@ impl Standby {
     pub fn remember(&self, stored: &Remembered) {
         if self.since.is_some()
             && !self.is_unsaved
-            && self.scales_from_zero()
+            && self.backend.pool().is_remembered()
             && let Ok(inventory) = stored.inventory()
         {
             self.backend.set_inventory(inventory);
@@ -62,7 +62,7 @@ impl Standby {
     }
 
     pub fn take_unsaved(&mut self) -> Option<Remembered> {
-        let is_due = self.scales_from_zero() && std::mem::take(&mut self.is_unsaved);
+        let is_due = self.backend.pool().is_remembered() && std::mem::take(&mut self.is_unsaved);
         is_due.then(|| Remembered::from(&*self.backend.inventory()))
     }
 

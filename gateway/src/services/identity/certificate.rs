@@ -4,6 +4,7 @@ use tidegate_protos::tls::Chain;
 use x509_parser::prelude::{FromDer, X509Certificate, X509Name};
 
 /// A client's certificate, whose key it has proved to hold.
+#[derive(Clone)]
 pub struct Certificate {
     pub subject: String,
     pub expires: SystemTime,

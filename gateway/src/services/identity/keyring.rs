@@ -136,6 +136,12 @@ impl Keyring {
                 keyring.key_sets.extend(keys.map(|keys| (path.clone(), keys)));
             }
         }
+        let admissions = config.pools.iter().filter_map(|pool| pool.admission.as_ref());
+        for path in admissions.flat_map(|admission| &admission.token_files) {
+            let digests = read_tokens(&watched.add(path.clone()));
+            let digests = settle(digests, previous.token_files.get(path), &mut keyring.mistakes);
+            keyring.token_files.extend(digests.map(|digests| (path.clone(), digests)));
+        }
         let all_cas = config
             .all_endpoints()
             .filter_map(|endpoint| endpoint.tls.as_ref()?.client_cas.as_ref());
@@ -247,6 +253,10 @@ impl Keyring {
 
     pub(super) fn tenant_of(&self, token: &Digest) -> Option<&Arc<TenantRules>> {
         self.tokens.get(token)
+    }
+
+    pub(super) fn has_token(&self, file: &Path, token: &Digest) -> bool {
+        self.token_files.get(file).is_some_and(|digests| digests.contains(token))
     }
 
     pub(super) fn keys(&self, file: &Path) -> Option<&Arc<KeySet>> {

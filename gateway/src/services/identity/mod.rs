@@ -29,8 +29,8 @@ use reqwest::Url;
 use tidegate_protos::{Code, Status};
 
 use crate::base::{
-    config::{Config, Endpoint, Grants, IssuerConfig, KeySource, TenantRules},
-    secrets::{Credential, digest},
+    config::{Admission, Config, Endpoint, Grants, IssuerConfig, KeySource, Pool, TenantRules},
+    secrets::{Credential, Digest, digest},
     tasks::{Supervisor, Task},
     warnings::{Concern, Slot, Warnings},
     web,
@@ -161,6 +161,36 @@ impl Identities {
             Some(check) if check.accepts(&certificate.chain) => Ok(()),
             _ => Err(refusal("its certificate has been revoked, or its CA withdrawn")),
         }
+    }
+
+    /// A stranger cannot tell whether the pool exists.
+    pub fn admit_node(
+        &self,
+        pool: &str,
+        token: Option<&Digest>,
+        certificate: Option<&Certificate>,
+    ) -> Result<Arc<Pool>, String> {
+        let Rules { config, keyring, .. } = &*self.rules.load_full();
+        let port = config.join.as_ref().ok_or("the gateway takes no nodes any more")?;
+        if let Some(certificate) = certificate {
+            self.check_certificate(certificate, port).map_err(|status| status.message)?;
+        }
+        let admits = |it: &Admission| {
+            let is_in_file =
+                |token| it.token_files.iter().any(|file| keyring.has_token(file, token));
+            token.is_some_and(|token| it.tokens.contains(token) || is_in_file(token))
+                || certificate
+                    .is_some_and(|own| it.subjects.iter().any(|p| p.matches(&own.subject)))
+        };
+        let named = config.pools.iter().find(|it| it.name == pool);
+        named.filter(|it| it.admission.as_ref().is_some_and(admits)).cloned().ok_or_else(|| {
+            let shown = match (token, certificate) {
+                (Some(_), _) => "its token".into(),
+                (None, Some(own)) => format!("the subject {:?}", own.subject),
+                (None, None) => "a node without a token or certificate".into(),
+            };
+            format!("there is no pool of that name that admits {shown}")
+        })
     }
 
     pub async fn identify(&self, evidence: Evidence<'_>) -> Result<Identity, Status> {

@@ -94,7 +94,7 @@ impl Keeper {
             Some(replicas) => store.change_shared(replicas, self.ledger.rows(), edit).await,
             None => {
                 // A reload may have brought the first pool that needs one.
-                if store.file.is_none() && config.pools.iter().any(|pool| pool.scales_from_zero) {
+                if store.file.is_none() && config.pools.iter().any(|pool| pool.is_remembered()) {
                     store.file =
                         Some(blocking(move || StateFile::open(&config.state_file.0)).await?.0);
                 }

@@ -36,7 +36,7 @@ impl Store {
         let is_needed = can_be_changed
             || *is_named
             || path.exists()
-            || config.pools.iter().any(|pool| pool.scales_from_zero);
+            || config.pools.iter().any(|pool| pool.is_remembered());
         if !is_needed || config.replicas.is_some() {
             return Ok(Store::default());
         }

@@ -1,9 +1,6 @@
 //! A server that the gateway connects to, on Triton's three ports, or another gateway on one.
 
 mod http_pool;
-mod linked;
-mod meter;
-mod metered;
 mod probe;
 mod shield;
 
@@ -12,16 +9,9 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{
-    StreamExt,
-    future::BoxFuture,
-    stream::{self, BoxStream},
-};
+use futures_util::{StreamExt, future::BoxFuture, stream};
 use http::{HeaderMap, Request, Response, header::CONTENT_LENGTH};
 use http_pool::HttpPool;
-use linked::Linked;
-use meter::Meter;
-use metered::Metered;
 use probe::Probes;
 use shield::Shield;
 use tidegate_protos::{
@@ -32,10 +22,13 @@ use tidegate_protos::{
 };
 use tokio::sync::Mutex;
 
-use super::{Chunks, Link, Messages, Pending, Probed, Replies, Rpc, Streamed, Upstream, http_get};
+use super::{
+    Chunks, Link, Messages, Pending, Probed, Replies, Rpc, Streamed, Upstream, http_get,
+    link::{Linked, Meter, Metered, open_stream},
+};
 use crate::base::{
     config::{BackendConfig, Config},
-    link::{HELLO, Hello, Papers},
+    link::{HELLO, Hello, Papers, TUNNEL},
     live::Live,
     net::{connect, worker_index},
 };
@@ -185,7 +178,10 @@ impl Upstream for Dialled {
             {
                 self.address(request.headers_mut(), true);
                 let limit = self.settings.load().limits.message_size.max(Reply::CONTROL_LIMIT);
-                return Box::pin(Linked { channel, meter: &self.meter }.http(request, limit)).await;
+                return Box::pin(
+                    Linked { channel, meter: &self.meter }.http(TUNNEL, request, limit),
+                )
+                .await;
             }
             self.address(request.headers_mut(), false);
             let (config, cargo) = (self.config.load_full(), request.extensions_mut().remove());
@@ -229,23 +225,6 @@ impl Upstream for Dialled {
     fn link(&self) -> Option<&Link> {
         Some(&self.meter.link)
     }
-}
-
-async fn open_stream(
-    channel: Channel,
-    rpc: Rpc,
-    more: Option<BoxStream<'static, Rope>>,
-) -> Result<Call, CallError> {
-    let (mut body, call) = channel.start(rpc.path, rpc.headers).await?;
-    // If a send fails the stream is dead, and the response says why.
-    let _ = body.send_data(rpc.framed, more.is_none());
-    if let Some(mut more) = more {
-        tokio::spawn(async move {
-            while more.next().await.is_some_and(|next| body.send_data(next, false).is_ok()) {}
-            let _ = body.send_data(Rope::default(), true);
-        });
-    }
-    call.await
 }
 
 fn replies(call: Call, limit: usize) -> Replies {

@@ -1,4 +1,8 @@
-//! What is known of the way to a backend that may be another gateway.
+//! The way to a backend that may be another gateway, or a joined node.
+
+mod calls;
+mod meter;
+mod metered;
 
 use std::{
     collections::BTreeMap,
@@ -9,6 +13,9 @@ use std::{
     time::Duration,
 };
 
+pub(super) use calls::{Linked, open_stream};
+pub(super) use meter::Meter;
+pub(super) use metered::Metered;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 

@@ -1,8 +1,11 @@
-//! Calls on a connection whose other end has answered a link's greeting. Their messages are
+//! Calls to a gateway that has answered a link's greeting, or to a node. Their messages are
 //! compressed, HTTP goes through the same connection, and a call that is dropped is cancelled.
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
 use tidegate_protos::{
     Rope, Status,
@@ -10,9 +13,9 @@ use tidegate_protos::{
     grpc::{self, Call, CallError, Channel, Prefix, Reply, frame},
 };
 
-use super::{Meter, open_stream};
+use super::Meter;
 use crate::{
-    base::link::{self, Direction, HTTP_LINE, HTTP_TYPE, TUNNEL, kind_of, unpack},
+    base::link::{self, Direction, kind_of, tunnel, unpack},
     upstream::{Cargo, Chunks, Messages, Replies, Rpc, Streamed},
 };
 
@@ -64,26 +67,18 @@ impl Linked<'_> {
 
     pub async fn http(
         self,
+        path: &'static str,
         request: Request<Rope>,
         reply_limit: usize,
     ) -> Result<Response<Chunks>, CallError> {
         let (mut head, body) = request.into_parts();
-        let line = HeaderValue::try_from(format!("{} {}", head.method, head.uri));
-        head.headers.insert(HTTP_LINE, line.map_err(|error| CallError::Unsent(error.to_string()))?);
-        head.headers.remove(header::HOST);
         let (framed, cargo) = (frame(body, false), head.extensions.remove::<Cargo>());
-        let rpc = Rpc { path: TUNNEL, headers: head.headers, framed, reply_limit, cargo };
+        let rpc = Rpc { path, headers: tunnel::wrap_request(head), framed, reply_limit, cargo };
         let mut incoming = self.open(rpc, None).await?;
-        let line = incoming.call.headers.remove(HTTP_LINE);
-        let Some(status) = line.and_then(|line| StatusCode::from_bytes(line.as_bytes()).ok())
-        else {
+        let Some(status) = tunnel::unwrap_response(&mut incoming.call.headers) else {
             return Ok(refusal(&incoming.call.finish().await?.status));
         };
-        let mut headers = std::mem::take(&mut incoming.call.headers);
-        headers.remove(grpc::ACCEPT_ENCODING);
-        headers.remove(header::CONTENT_TYPE);
-        let content_type = headers.remove(HTTP_TYPE);
-        headers.extend(content_type.map(|value| (header::CONTENT_TYPE, value)));
+        let headers = std::mem::take(&mut incoming.call.headers);
         let chunks = incoming.into_replies().try_filter_map(async |reply| match reply {
             Streamed::Message(message) => Ok(Some(message)),
             Streamed::End(end) if end.status.is_ok() => Ok(None),
@@ -93,6 +88,23 @@ impl Linked<'_> {
             |message: Rope| stream::iter(Vec::from_iter(message.chunks().cloned().map(Ok)));
         Ok(response(status, headers, chunks.map_ok(pieces).try_flatten().boxed()))
     }
+}
+
+pub async fn open_stream(
+    channel: Channel,
+    rpc: Rpc,
+    more: Option<BoxStream<'static, Rope>>,
+) -> Result<Call, CallError> {
+    let (mut body, call) = channel.start(rpc.path, rpc.headers).await?;
+    // If a send fails the stream is dead, and the response says why.
+    let _ = body.send_data(rpc.framed, more.is_none());
+    if let Some(mut more) = more {
+        tokio::spawn(async move {
+            while more.next().await.is_some_and(|next| body.send_data(next, false).is_ok()) {}
+            let _ = body.send_data(Rope::default(), true);
+        });
+    }
+    call.await
 }
 
 /// The far gateway did not get as far as its HTTP API.
@@ -126,7 +138,7 @@ impl Incoming {
             if prefix.compressed { unpack(message, self.limit).await } else { Ok(message) };
         let message = message.map_err(|error| match error {
             InflateError::TooLarge(limit) => CallError::TooLarge(limit),
-            _ => CallError::Broken(format!("the far gateway's reply is unreadable: {error}")),
+            _ => CallError::Broken(format!("the reply is unreadable: {error}")),
         })?;
         self.meter.link.count_plain(Direction::Received, Prefix::LEN + message.len());
         Ok(Some(message))
