@@ -26,6 +26,8 @@ const LEVEL: i32 = 1;
 const SLICE: usize = 128 * 1024;
 /// Below this, the frame costs what it saves.
 const SMALLEST: usize = 256;
+/// One part in so many. Dense floats lose about a tenth, from their exponents, and take the longest.
+const LEAST_GAIN: usize = 5;
 /// Twice what that level uses. It bounds what a message can make its reader allocate.
 const LARGEST_WINDOW_LOG: u32 = 20;
 /// A kind that keeps failing to shrink is tried once in 2 to the power of this many messages.
@@ -82,7 +84,7 @@ impl Packer {
             return None;
         }
         let packed = compress(message.clone()).await.ok()?;
-        let has_shrunk = packed.len() < message.len() - message.len() / 10;
+        let has_shrunk = packed.len() < message.len() - message.len() / LEAST_GAIN;
         let count = if has_shrunk { 0 } else { (failures.load(Relaxed) + 1).min(MOST_FAILURES) };
         failures.store(count, Relaxed);
         to_pass.store((1 << count) - 1, Relaxed);
