@@ -15,6 +15,7 @@ from bench.scenarios import (
     generator_scale,
     generators,
     job_burst,
+    join,
     knee,
     light_latency,
     link,
@@ -34,7 +35,7 @@ from bench.scenarios import (
     sites,
 )
 
-_HOP = (cost, added_latency, far_client, connections, link)
+_HOP = (cost, added_latency, far_client, connections, link, join)
 _MODULES = (mixed_pool, saturation, cold_start, overload, rescue, memory, aftermath, bystander)
 _SCHEDULING = (shapes, job_burst, preemption, pipelined)
 _TENANTS = (shares, light_latency, caps, replicas)
