@@ -52,7 +52,7 @@ endpointDefaults:
   annotations: {}
   config: {}
 
-# NAME: what differs from `poolDefaults`. Without `links`, at least one is needed.
+# NAME: what differs from `poolDefaults`. Without `links` or `join.pools`, at least one is needed.
 pools: {}
 
 poolDefaults:
@@ -97,6 +97,31 @@ poolDefaults:
 #     bandwidth: 400Mbit/s                 # of each gateway replica
 #     config: {}
 links: {}
+
+# The port for nodes that run `tidegate join`. It is open only while `pools` below has an entry.
+join:
+  # NAME: who may join that pool. A name that the chart's `pools` lack is a pool of nodes alone.
+  #
+  #   batch:
+  #     secret: node-token                   # a Secret of yours with the key `token`
+  #     certificates: ["/DC=org/DC=example/CN=gpu*"]
+  #     models: ["deepmet*"]                 # that nodes may offer
+  #     config: { scale_from_zero: true }
+  pools: {}
+  # A Secret of yours with the keys `tls.crt` and `tls.key`.
+  tlsSecret: ""
+  # Needed without it. Tokens and tensors then travel in the clear.
+  allowPlaintext: false
+  # For `certificates`: a Secret of yours with the key `ca.crt`.
+  clientCaSecret: ""
+  # A LoadBalancer for each gateway replica. With ClusterIP, only the cluster's own pods can join.
+  type: LoadBalancer
+  sourceRanges: []
+  # None, or one for each replica.
+  loadBalancerIPs: []
+  # Of each LoadBalancer. `{replica}` in them becomes its number, from 0.
+  annotations: {}
+  config: {}
 
 autoscaling:
   # The URL at which KEDA queries Prometheus.

@@ -1,7 +1,6 @@
 """What the chart renders, and what a real kube-apiserver makes of it."""
 
 import json
-import re
 import subprocess
 import tomllib
 
@@ -13,7 +12,7 @@ from harness.components import ROOT, binary
 from harness.kubernetes import Cluster
 from harness.programs import program
 
-LAPTOP, GKE, RELAY = (VALUES_FILES[name] for name in ("laptop", "gke", "relay"))
+LAPTOP, GKE, RELAY, BATCH = (VALUES_FILES[name] for name in ("laptop", "gke", "relay", "batch"))
 HASHED = "sha256:" + "5a" * 32
 TENANTS = {"tenants": {"cms": {"tokens": [HASHED]}}}
 RANGES = ["203.0.113.0/24"]
@@ -75,9 +74,7 @@ def the_rest():
 
 
 def check(folder, manifests):
-    path = folder / "tidegate.toml"
-    (folder / "token").write_text("token-of-site-5f3a9c1e7b")
-    path.write_text(re.sub(r"/etc/tidegate-links/[^/]+/", "", manifests.config))
+    path = manifests.write_config(folder)
     command = [binary("tidegate"), "check", "--config", path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -159,6 +156,12 @@ def public(endpoint=None, **config):
     return {"endpoints": {"lab": endpoint or {}}, "config": config}
 
 
+def joinable(pool=None, **port):
+    pools = {"batch": {"secret": "node-token"} if pool is None else pool}
+    return {"join": {"tlsSecret": "join-tls", "pools": pools, **port}}
+
+
+REPLICAS = {"gateway": {"replicas": 2}, "valkey": {"enabled": True}}
 OPEN = "endpoints.lab would serve anyone"
 MISTAKES = {
     "no credentials": (public(), OPEN),
@@ -185,6 +188,23 @@ MISTAKES = {
     "a link's token in the clear": (
         {"links": {"far": {"address": "a:1", "secret": "a", "tls": False}}},
         "in the clear",
+    ),
+    "nodes in the clear": (joinable(tlsSecret=""), "set join.tlsSecret"),
+    "a pool that admits nobody": (joinable({}), "admits nobody"),
+    "certificates without a CA": (joinable({"certificates": ["/CN=a"]}), "needs join.clientCa"),
+    "a CA without TLS": (
+        joinable(tlsSecret="", allowPlaintext=True, clientCaSecret="ca"),
+        "needs join.tlsSecret",
+    ),
+    "a node's plain token": (
+        {"pools": {"t4": {"config": {"join": {"tokens": ["plain"]}}}}},
+        "t4 would put a plain token",
+    ),
+    "nodes for a link": ({**joinable(), "links": {"batch": {"address": "a:1"}}}, "name of a link"),
+    "too few addresses": ({**joinable(loadBalancerIPs=["192.0.2.1"]), **REPLICAS}, "for each of"),
+    "an endpoint named as the join port": (
+        {**joinable(), "endpoints": {"join-0": {"type": "ClusterIP"}}},
+        "a Service of the join port",
     ),
     "a node port": (public({"type": "NodePort"}), "/endpoints/lab/type"),
     "a moved admin port": ({"config": {"admin": {"listen": "0.0.0.0:1"}}}, "'admin'"),
@@ -311,6 +331,90 @@ def test_a_site_can_have_pools_links_and_a_relay_for_a_tenant(tmp_path):
     pools = tomllib.loads(manifests.config)["pools"]
     assert "tls" not in pools["partner"]
     assert pools["t4"]["bandwidth"] == "1Gbit/s"
+
+
+def test_the_join_port_is_closed_until_a_pool_admits_nodes():
+    unused = {"join": {"tlsSecret": "join-tls"}, "endpoints": {"join": {"type": "ClusterIP"}}}
+    manifests = Manifests(LAPTOP, unused, {"gateway": {"secret": "own"}})
+    for trace in ("8004", "join-tls", "[join]"):
+        assert trace not in manifests.text
+
+
+def test_nodes_outside_get_an_address_for_each_replica():
+    addresses = ["192.0.2.1", "192.0.2.2"]
+    batch = Manifests(BATCH, {"join": {"loadBalancerIPs": addresses}})
+    assert not batch.all("Deployment")
+    gateways, services = batch.all("StatefulSet")["gateway"]["spec"], batch.all("Service")
+    labels = gateways["template"]["metadata"]["labels"]
+    assert gateways["podManagementPolicy"] == "Parallel"
+    assert services["join"]["spec"]["clusterIP"] == "None"
+    assert services["join"]["spec"]["selector"] == labels
+    for replica, address in enumerate(addresses):
+        service = services[f"join-{replica}"]
+        pod = {"statefulset.kubernetes.io/pod-name": f"{RELEASE}-gateway-{replica}"}
+        assert service["spec"]["selector"] == labels | pod
+        assert service["spec"]["loadBalancerIP"] == address
+        assert service["spec"]["loadBalancerSourceRanges"] == ["192.0.2.0/24"]
+        assert list(service["metadata"]["annotations"].values()) == [f"join-{replica}.example.org"]
+    config = tomllib.loads(batch.config)
+    for name in ("join", "join-0", "join-1"):
+        (port,) = services[name]["spec"]["ports"]
+        assert config["join"]["listen"] == f"0.0.0.0:{port['targetPort']}"
+        assert services[name]["spec"]["publishNotReadyAddresses"]
+    assert config["pools"]["batch"].keys() == {"join", "scale_from_zero"}
+    assert batch.all("NetworkPolicy")["gateway"]["spec"]["ingress"][-1] == {
+        "ports": [{"port": 8004}],
+        "from": [{"namespaceSelector": {}}, {"ipBlock": {"cidr": "192.0.2.0/24"}}],
+    }
+
+
+def test_one_gateway_or_nodes_inside_need_no_stateful_set(tmp_path):
+    one = Manifests(LAPTOP, joinable())
+    labels = one.all("Deployment")["gateway"]["spec"]["template"]["metadata"]["labels"]
+    assert one.all("Service")["join-0"]["spec"]["selector"] == labels
+
+    inside = Manifests(BATCH, joinable(type="ClusterIP", tlsSecret="", allowPlaintext=True))
+    check(tmp_path, inside)
+    assert "gateway" in inside.all("Deployment")
+    assert [name for name in inside.all("Service") if "join" in name] == ["join"]
+
+
+def test_nodes_can_join_a_pool_of_pods_and_each_file_comes_from_its_secret(tmp_path):
+    subjects = {"certificates": ["/DC=org/DC=example/CN=gpu*"], "models": ["deepmet*"]}
+    more = {"join": {"pools": {"t4": subjects}, "clientCaSecret": "node-ca"}}
+    manifests = Manifests(LAPTOP, joinable(), more)
+    check(tmp_path, manifests)
+    config, pod = tomllib.loads(manifests.config), manifests.pod("gateway")
+    assert config["pools"]["t4"]["join"] == subjects
+    assert "kubernetes" in config["pools"]["t4"]
+    assert "join" not in config["pools"]["v100"]
+
+    secrets = {each["name"]: each["secret"] for each in pod["volumes"] if "secret" in each}
+    sources = {
+        f"{mount['mountPath']}/{item['path']}": (secret["secretName"], item["key"])
+        for mount in pod["containers"][0]["volumeMounts"]
+        if (secret := secrets.get(mount["name"]))
+        for item in secret["items"]
+    }
+    tls, (token,) = config["join"]["tls"], config["pools"]["batch"]["join"]["token_files"]
+    assert sources == {
+        tls["certificate"]: ("join-tls", "tls.crt"),
+        tls["key"]: ("join-tls", "tls.key"),
+        tls["client_cas"]: ("node-ca", "ca.crt"),
+        token: ("node-token", "token"),
+    }
+
+
+def test_an_upgrade_can_open_the_join_port_of_several_replicas(cluster):
+    namespace = cluster.namespace()
+    cluster.install(namespace, LAPTOP, REPLICAS)
+    cluster.install(namespace, LAPTOP, REPLICAS, joinable())
+
+    def names(kind):
+        items = cluster.call("GET", f"/apis/apps/v1/namespaces/{namespace}/{kind}")["items"]
+        return {item["metadata"]["name"] for item in items}
+
+    assert f"{RELEASE}-gateway" in names("statefulsets") - names("deployments")
 
 
 def test_pods_get_the_time_to_drain_and_then_to_stop(gke):

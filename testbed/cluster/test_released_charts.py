@@ -1,7 +1,6 @@
 """Today's chart takes all that each release's did. See docs/releases.md."""
 
 import json
-import re
 
 import pytest
 
@@ -22,11 +21,8 @@ def test_every_value_is_still_there(release):
 def test_values_files_still_give_a_valid_configuration(release, tmp_path):
     files = sorted(release.inputs.glob("values-*.yaml"))
     assert files
-    (tmp_path / "token").write_text("token-of-site-5f3a9c1e7b")
     for values in files:
-        config = tmp_path / f"{values.stem}.toml"
-        config.write_text(re.sub(r"/etc/tidegate-links/[^/]+/", "", Manifests(values).config))
-        assert inputs.check_config(config) == ""
+        assert inputs.check_config(Manifests(values).write_config(tmp_path)) == ""
 
 
 def test_a_value_taken_from_the_chart_is_missed(tmp_path):

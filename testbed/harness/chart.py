@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import Any
 import yaml
 
 from harness.components import ROOT
+from harness.pki import Authority
 from harness.programs import program
 from harness.waiting import PATIENCE
 
@@ -64,3 +66,19 @@ class Manifests:
     @property
     def config(self) -> str:
         return str(self.all("ConfigMap")["gateway"]["data"]["tidegate.toml"])
+
+    def write_config(self, folder: Path) -> Path:
+        """The gateway's file, with stand-ins beside it for the Secrets of links and nodes."""
+        authority = Authority(folder / "pki", "/CN=Chart CA")
+        pair = authority.issue("/CN=gateway")
+        secrets = {
+            "ca.crt": authority.certificate,
+            "tls.crt": pair.certificate,
+            "tls.key": pair.key,
+        }
+        for name, source in secrets.items():
+            (folder / name).write_bytes(source.read_bytes())
+        (folder / "token").write_text("token-of-site-5f3a9c1e7b")
+        path = folder / "tidegate.toml"
+        path.write_text(re.sub(r"/etc/tidegate-(links|join)/[^/]+/", "", self.config))
+        return path

@@ -53,6 +53,26 @@ so ports that shifted with each new endpoint would hand callers another endpoint
 {{- toYaml $all -}}
 {{- end }}
 
+{{/* A Service can select one pod only in a StatefulSet, and nodes outside must reach each. */}}
+{{- define "tidegate.gatewayKind" -}}
+{{- $isExposed := and .Values.join.pools (eq .Values.join.type "LoadBalancer") -}}
+{{- if and $isExposed (gt (int .Values.gateway.replicas) 1) }}StatefulSet{{ else }}Deployment{{ end -}}
+{{- end }}
+
+{{/* The Secrets of the join port, by their folders in /etc/tidegate-join. */}}
+{{- define "tidegate.joinSecrets" -}}
+{{- $all := dict -}}
+{{- $join := .Values.join -}}
+{{- if $join.pools -}}
+{{- with $join.tlsSecret }}{{ $_ := set $all "tls" (dict "name" . "keys" (list "tls.crt" "tls.key")) }}{{ end -}}
+{{- with $join.clientCaSecret }}{{ $_ := set $all "ca" (dict "name" . "keys" (list "ca.crt")) }}{{ end -}}
+{{- end -}}
+{{- range $name, $pool := $join.pools -}}
+{{- with $pool.secret }}{{ $_ := set $all (printf "pool-%s" $name) (dict "name" . "keys" (list "token")) }}{{ end -}}
+{{- end -}}
+{{- toYaml $all -}}
+{{- end }}
+
 {{/* Empty without Valkey. */}}
 {{- define "tidegate.valkeyAddress" -}}
 {{- if .Values.valkey.enabled -}}

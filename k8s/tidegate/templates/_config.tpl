@@ -35,6 +35,27 @@
 {{- $_ := set $own.pools $name $pool -}}
 {{- end -}}
 
+{{- range $name, $nodes := .Values.join.pools -}}
+{{- $admission := pick $nodes "certificates" "models" -}}
+{{- if $nodes.secret -}}
+{{- $_ := set $admission "token_files" (list (printf "/etc/tidegate-join/pool-%s/token" $name)) -}}
+{{- end -}}
+{{- $pool := mergeOverwrite (deepCopy ($nodes.config | default dict)) (get $own.pools $name | default dict) -}}
+{{- $_ := set $own.pools $name (mergeOverwrite $pool (dict "join" $admission)) -}}
+{{- end -}}
+
+{{- if .Values.join.pools -}}
+{{- $port := set (deepCopy .Values.join.config) "listen" "0.0.0.0:8004" -}}
+{{- if .Values.join.tlsSecret -}}
+{{- $tls := dict "certificate" "/etc/tidegate-join/tls/tls.crt" "key" "/etc/tidegate-join/tls/tls.key" -}}
+{{- $_ := mergeOverwrite $port (dict "tls" $tls) -}}
+{{- end -}}
+{{- if .Values.join.clientCaSecret -}}
+{{- $_ := mergeOverwrite $port (dict "tls" (dict "client_cas" "/etc/tidegate-join/ca/ca.crt")) -}}
+{{- end -}}
+{{- $_ := set $own "join" $port -}}
+{{- end -}}
+
 {{- with include "tidegate.valkeyAddress" . -}}
 {{- $prefix := printf "tidegate:%s:%s" $.Release.Namespace $.Release.Name -}}
 {{- $link := dict "valkey" . "count" $.Values.gateway.replicas -}}

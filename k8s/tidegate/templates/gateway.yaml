@@ -2,6 +2,7 @@
 {{- $gateway := .Values.gateway -}}
 {{- $name := include "tidegate.name" (list . "gateway") -}}
 {{- $valkey := include "tidegate.valkeyAddress" . -}}
+{{- $joinSecrets := include "tidegate.joinSecrets" . | fromYaml -}}
 serviceAccountName: {{ $name }}
 automountServiceAccountToken: true
 terminationGracePeriodSeconds: {{ add $gateway.drainSeconds $gateway.stopSeconds 5 }}
@@ -57,6 +58,9 @@ containers:
       - { name: link-{{ $key }}, mountPath: /etc/tidegate-links/{{ $key }}, readOnly: true }
       {{- end }}
       {{- end }}
+      {{- range $folder, $_ := $joinSecrets }}
+      - { name: join-{{ $folder }}, mountPath: /etc/tidegate-join/{{ $folder }}, readOnly: true }
+      {{- end }}
       {{- if not $valkey }}
       - { name: state, mountPath: /var/lib/tidegate }
       {{- end }}
@@ -69,6 +73,15 @@ volumes:
     secret: { secretName: {{ quote . }}, items: [{ key: token, path: token }] }
   {{- end }}
   {{- end }}
+  {{- range $folder, $secret := $joinSecrets }}
+  - name: join-{{ $folder }}
+    secret:
+      secretName: {{ quote $secret.name }}
+      items:
+        {{- range $secret.keys }}
+        - { key: {{ . }}, path: {{ . }} }
+        {{- end }}
+  {{- end }}
   {{- if not $valkey }}
   - name: state
     persistentVolumeClaim: { claimName: {{ $name }} }
@@ -76,6 +89,7 @@ volumes:
 {{- end }}
 
 {{- $part := list . "gateway" }}
+{{- $kind := include "tidegate.gatewayKind" . }}
 {{- $valkey := include "tidegate.valkeyAddress" . }}
 apiVersion: v1
 kind: ConfigMap
@@ -86,11 +100,18 @@ data:
     {{- include "tidegate.config" . | trim | nindent 4 }}
 ---
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ $kind }}
 metadata:
   {{- include "tidegate.metadata" $part | nindent 2 }}
 spec:
   replicas: {{ int .Values.gateway.replicas }}
+  {{- if eq $kind "StatefulSet" }}
+  serviceName: {{ include "tidegate.name" (list . "join") }}
+  # None may be ready until a node has joined.
+  podManagementPolicy: Parallel
+  # Nodes dial a new pod within 16 s. Only then may the next one be replaced.
+  minReadySeconds: 30
+  {{- else }}
   strategy:
     {{- if $valkey }}
     type: RollingUpdate
@@ -99,6 +120,7 @@ spec:
     {{- /* Only one gateway can hold the state file. */}}
     type: Recreate
     {{- end }}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "tidegate.selector" $part | nindent 6 }}

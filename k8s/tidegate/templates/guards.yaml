@@ -51,8 +51,46 @@
 {{- end -}}
 {{- end -}}
 
-{{- if not (or .Values.pools .Values.links) -}}
-{{- fail "pools is empty: start from k8s/values-laptop.yaml, k8s/values-gke.yaml or k8s/values-relay.yaml" -}}
+{{- $join := .Values.join -}}
+{{- if $join.pools -}}
+{{- $hasTls := or $join.tlsSecret (dig "tls" "certificate" "" $join.config) -}}
+{{- if not (or $hasTls $join.allowPlaintext) -}}
+{{- fail "nodes would send tokens and tensors in the clear: set join.tlsSecret, or join.allowPlaintext" -}}
+{{- end -}}
+{{- if and $join.clientCaSecret (not $hasTls) -}}
+{{- fail "join.clientCaSecret needs join.tlsSecret" -}}
+{{- end -}}
+{{- range $name, $_ := $endpoints -}}
+{{- if regexMatch "^join(-[0-9]+)?$" $name -}}
+{{- fail (printf "endpoints.%s has the name of a Service of the join port: rename it" $name) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- range $name, $nodes := $join.pools -}}
+{{- if not (or $nodes.secret $nodes.certificates) -}}
+{{- fail (printf "join.pools.%s admits nobody: give it a secret or certificates" $name) -}}
+{{- end -}}
+{{- if and $nodes.certificates (not (or $join.clientCaSecret (dig "tls" "client_cas" "" $join.config))) -}}
+{{- fail (printf "join.pools.%s.certificates needs join.clientCaSecret" $name) -}}
+{{- end -}}
+{{- if hasKey ($.Values.links | default dict) $name -}}
+{{- fail (printf "join.pools.%s has the name of a link: rename one" $name) -}}
+{{- end -}}
+{{- end -}}
+{{- $tables := deepCopy (.Values.config.pools | default dict) -}}
+{{- range $name, $pool := include "tidegate.pools" . | fromYaml -}}
+{{- $_ := mergeOverwrite $tables (dict $name $pool.config) -}}
+{{- end -}}
+{{- range $name, $table := $tables -}}
+{{- range dig "join" "tokens" list ($table | default dict) -}}
+{{- if not (hasPrefix "sha256:" .) -}}
+{{- fail (printf "the pool %s would put a plain token in a ConfigMap: use join.pools.%s.secret" $name $name) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{- if not (or .Values.pools .Values.links $join.pools) -}}
+{{- fail "pools is empty: start from k8s/values-laptop.yaml, k8s/values-gke.yaml, k8s/values-relay.yaml or k8s/values-batch.yaml" -}}
 {{- end -}}
 {{- range $name, $pool := include "tidegate.pools" . | fromYaml -}}
 {{- if not (or $pool.emulate (and $pool.image $pool.repositories)) -}}

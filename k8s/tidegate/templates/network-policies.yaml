@@ -16,6 +16,19 @@ spec:
               {{- include "tidegate.selector" (list (first .) "gateway") | nindent 14 }}
 {{- end }}
 
+{{/* The `from` of a port with `sourceRanges`, if it has any. Takes its values. */}}
+{{- define "tidegate.fromRanges" -}}
+{{- /* A balancer's source ranges do not cover the node ports behind it. */}}
+{{- if .sourceRanges }}
+      from:
+        - namespaceSelector: {}
+        {{- range concat .sourceRanges (.config.proxy_protocol | default list) }}
+        - ipBlock:
+            cidr: {{ contains "/" . | ternary . (printf "%s/%d" . (contains ":" . | ternary 128 32)) | quote }}
+        {{- end }}
+{{- end }}
+{{- end }}
+
 {{- if .Values.networkPolicy.enabled }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -39,15 +52,12 @@ spec:
         {{- range until 3 }}
         - port: {{ add $endpoint.port . }}
         {{- end }}
-      {{- /* A balancer's source ranges do not cover the node ports behind it. */}}
-      {{- with $endpoint.sourceRanges }}
-      from:
-        - namespaceSelector: {}
-        {{- range concat . ($endpoint.config.proxy_protocol | default list) }}
-        - ipBlock:
-            cidr: {{ contains "/" . | ternary . (printf "%s/%d" . (contains ":" . | ternary 128 32)) | quote }}
-        {{- end }}
-      {{- end }}
+      {{- include "tidegate.fromRanges" $endpoint }}
+    {{- end }}
+    {{- if .Values.join.pools }}
+    - ports:
+        - port: 8004
+      {{- include "tidegate.fromRanges" .Values.join }}
     {{- end }}
 {{- range $name, $_ := .Values.pools }}
 ---
