@@ -13,8 +13,10 @@
  * @typedef {{bytes: number, wire_bytes: number, wire_bytes_per_second: number}} Traffic
  * @typedef {{is_gateway: boolean, round_trip_seconds: number, far_wait_seconds: number,
  *   sent: Traffic, received: Traffic, bandwidth_bytes_per_second: ?number}} Link
+ * @typedef {{host: string, gpu: string, batch_system: string, job: string,
+ *   seconds_left: ?number}} Joined
  * @typedef {{name: string, pool: string, state: string, sick: boolean, gpus: number,
- *   in_flight: number, gpus_in_use: number, models: Lane[], link: ?Link}} Server
+ *   in_flight: number, gpus_in_use: number, models: Lane[], link: ?Link, node: ?Joined}} Server
  * @typedef {{name: string, version: string, servers: number, waiting: number}} Model
  * @typedef {{version: string, gpus: number, replicas: number, warnings: string[], pools: Pool[],
  *   backends: Server[], models: Model[], groups: Group[], tenants: Tenant[]}} Status
@@ -277,6 +279,35 @@ const showServers = list("servers", {
   },
 });
 
+function timeLeft(time) {
+  const [minutes, hours] = [Math.floor(time / 60), Math.floor(time / 3600)];
+  if (hours >= 24) return `${whole(Math.floor(hours / 24))} d ${hours % 24} h`;
+  if (hours > 0) return `${hours} h ${minutes % 60} min`;
+  return minutes > 0 ? `${minutes} min` : `${time} s`;
+}
+
+/** In minutes, since nodes that end together would swap places as their seconds tick. */
+const ending = ({ node }) => Math.floor((node.seconds_left ?? Number.MAX_SAFE_INTEGER) / 60);
+const batchJob = (node) => `${node.batch_system} ${node.job}`.trim();
+
+const showNodes = list("nodes", {
+  page: 20,
+  key: (server) => server.name,
+  words: ({ pool, state, node }) => `${pool} ${state} ${node.host} ${node.gpu} ${batchJob(node)}`,
+  order: (a, b) => ending(a) - ending(b) || collate(a.name, b.name),
+  /** @param {HTMLElement} row @param {Server} server */
+  draw(row, { name, pool, node }) {
+    fill(row, {
+      name,
+      pool,
+      host: node.host || "–",
+      gpu: node.gpu || "–",
+      job: batchJob(node) || "–",
+      left: node.seconds_left === null ? "–" : timeLeft(node.seconds_left),
+    });
+  },
+});
+
 function size(bytes) {
   const units = ["B", "kB", "MB", "GB", "TB", "PB"];
   const power = units.findLastIndex((_, power) => power === 0 || bytes >= 1000 ** power);
@@ -359,6 +390,9 @@ function render(afresh) {
   showTenants(tenants, afresh);
   showPools(latest.pools, afresh);
   showServers(backends, afresh);
+  const nodes = backends.filter((server) => server.node);
+  $("#nodes").hidden = nodes.length === 0;
+  showNodes(nodes, afresh);
   const links = backends.filter((server) => server.link);
   $("#links").hidden = links.length === 0;
   showLinks(links, afresh);

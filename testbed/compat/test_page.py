@@ -14,6 +14,7 @@ from harness.browser import Tab, chromium
 from harness.emulator import Emulator
 from harness.gateway import one_pool
 from harness.loadgen import Loadgen
+from harness.node import Node
 from harness.waiting import PATIENCE, wait_until
 from harness.webserver import WebServer
 from tenancy import SCAN, operated, templated, with_tokens
@@ -242,6 +243,49 @@ def test_links_are_shown_only_where_there_are_some(lab, servers, visit):
     expect(cell(page, name, "Bandwidth in use")).to_have_text("36 Mbit/s, no cap")
     link["is_gateway"] = False
     expect(cell(page, name, "Sent")).to_have_text("1.25 GB")
+
+
+def test_nodes_are_shown_only_where_there_are_some(lab, servers, visit):
+    token = files.replace(lab.path("token"), "node-5b1e7c09a3d84f62")
+    pools = {"batch": {"join": {"token_files": [token]}}}
+    gateway = lab.gateway({"join": {"listen": "127.0.0.1:0"}, "pools": pools}, ready=False)
+    tab = visit(gateway)
+    expect(tab.page.locator("#nodes")).to_be_hidden()
+
+    flags = [f"--gateway={gateway.join_address}", "--pool=batch", f"--token-file={token}"]
+    flags += ["--no-tls", f"--triton={servers[0].address.grpc}", "--until=150min"]
+    node = lab.enter_context(Node(lab.path("node"), flags))
+    expect(tab.page.locator("#nodes tbody th")).to_have_text([node.name])
+    assert re.fullmatch(r"2 h \d+ min", tab.table("#nodes")[0]["Time left"])
+    status = Admin(gateway).status()
+    node.kill()
+    expect(tab.page.locator("#nodes")).to_be_hidden()
+
+    def joined(name, seconds_left, host="", gpu="", batch_system="", job=""):
+        about = {"host": host, "gpu": gpu, "batch_system": batch_system, "job": job}
+        node = {**about, "seconds_left": seconds_left}
+        return {**status["backends"][0], "name": name, "node": node}
+
+    status["backends"] = [
+        *(joined(f"endless-{number}:1", None) for number in range(997)),
+        joined("long:1", 200_000),
+        joined("odd:1", 600, HOSTILE, HOSTILE, job=HOSTILE),
+        joined("short:1", 45, "gpu7.example.org", "Tesla T4", "slurm", "4711"),
+    ]
+    tab = visit(gateway, status=status, width=320)
+    page, rows = tab.page, tab.table("#nodes")
+    assert list(rows[0]) == ["Node", "Pool", "Host", "GPU type", "Batch job", "Time left"]
+    assert [list(row.values()) for row in rows[:4]] == [
+        ["short:1", "batch", "gpu7.example.org", "Tesla T4", "slurm 4711", "45 s"],
+        ["odd:1", "batch", HOSTILE, HOSTILE, HOSTILE, "10 min"],
+        ["long:1", "batch", "–", "–", "–", "2 d 7 h"],  # noqa: RUF001
+        ["endless-0:1", "batch", "–", "–", "–", "–"],  # noqa: RUF001
+    ]
+    expect(page.locator("#nodes .count")).to_have_text("20 of 1,000")
+    assert page.locator("main img, main script").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+    page.locator("#filter").fill("slurm 4711")
+    expect(page.locator("#nodes tbody th")).to_have_text(["short:1"])
 
 
 def test_a_groups_name_stays_text(lab, servers, visit):
