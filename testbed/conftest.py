@@ -1,4 +1,4 @@
-"""What the suites in compat/ and cluster/ share."""
+"""What the suites in compat/, cluster/ and batch/ share."""
 
 import fcntl
 import os
@@ -15,6 +15,7 @@ from harness.lab import Lab
 # Files that take long, longest first. They start first, so that no worker is left with one at the
 # end. `--durations=0` shows the times.
 LONGEST = [
+    "test_batch_systems",
     "test_withdrawal",
     "test_faults",
     "test_sick_servers",
