@@ -4,11 +4,24 @@ import itertools
 
 from harness import metrics
 from harness.gateway import one_pool
-from harness.messages import floats, grpc_request
+from harness.messages import floats, grpc_request, step, texts
 from harness.waiting import wait_until
 
 # An input for the sleeper, whose output is then [10].
 ROW = floats([[1, 2, 3, 4]])
+# Arguments of `Client.infer`. The decoupled model is last, since an error that follows its reply on
+# one stream can crash Triton.
+GOOD_AND_BAD = [
+    ("affine", ROW, "", "id"),
+    ("affine", ROW, "1"),
+    ("affine", ROW, "7"),
+    ("affine", floats([[-1]])),
+    ("affine", floats([[1]] * 9)),
+    ("affine", {"x" * 500: ROW["INPUT"]}),
+    ("accumulator", step(1)),
+    ("absent", ROW),
+    ("words", texts("one")),
+]
 
 
 def row_sum(row):

@@ -8,13 +8,13 @@ import pytest
 
 from harness import metrics, models
 from harness.joined import await_holders, joinable, open_gateway, start_node
-from harness.messages import first_output, floats, grpc_request, step, texts
+from harness.messages import first_output, grpc_request, step, texts
 from harness.relay import Relay
 from harness.rpc import Stream
 from harness.waiting import wait_until
 from harness.web import connection_to, fetch
 from harness.witness import FORWARD_HEADERS, witness_model
-from support import ROW, flags, states
+from support import GOOD_AND_BAD, ROW, flags, states
 from tenancy import SCAN, with_tokens
 
 NUMBERS = itertools.count(990_001)
@@ -46,17 +46,7 @@ def gateway(module_lab, server):
 def test_replies_and_errors_are_tritons(server, gateway, lab, transport):
     ours, real = (lab.client(each.address, transport) for each in (gateway, server))
     assert ours.infer("affine", ROW).output == [4, 6, 8, 10]
-    for request in [
-        ("affine", ROW, "", "id"),
-        ("affine", ROW, "1"),
-        ("affine", ROW, "7"),
-        ("affine", floats([[-1]])),
-        ("affine", floats([[1]] * 9)),
-        ("affine", {"x" * 500: ROW["INPUT"]}),
-        ("accumulator", step(1)),
-        ("words", texts("one")),
-        ("absent", ROW),
-    ]:
+    for request in GOOD_AND_BAD:
         assert ours.infer(*request) == real.infer(*request)
 
 

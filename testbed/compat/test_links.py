@@ -15,7 +15,7 @@ from harness.rpc import Stream
 from harness.waiting import wait_until
 from harness.web import connection_to, fetch
 from linking import await_models, far_side, grpc_only, near_side, wire_bytes
-from support import ROW, flags, states
+from support import GOOD_AND_BAD, ROW, flags, states
 from tenancy import await_scan, with_tokens
 
 NUMBERS = itertools.count(880_001)
@@ -51,17 +51,7 @@ def relay(module_lab, far):
 def test_replies_and_errors_are_tritons(server, relay, lab, transport):
     ours, real = (lab.client(each.address, transport) for each in (relay, server))
     assert ours.infer("affine", ROW).output == [4, 6, 8, 10]
-    for request in [
-        ("affine", ROW, "", "id"),
-        ("affine", ROW, "1"),
-        ("affine", ROW, "7"),
-        ("affine", floats([[-1]])),
-        ("affine", floats([[1]] * 9)),
-        ("affine", {"x" * 500: ROW["INPUT"]}),
-        ("accumulator", step(1)),
-        ("words", texts("one")),
-        ("absent", ROW),
-    ]:
+    for request in GOOD_AND_BAD:
         assert ours.infer(*request) == real.infer(*request)
 
 

@@ -147,11 +147,13 @@ pub struct AdminPort {
     /// CAs for an https:// admin port [default: the system's]
     #[arg(long, value_name = "FILE", global = true)]
     ca: Option<PathBuf>,
+    #[arg(skip)]
+    is_from_file: bool,
 }
 
 impl AdminPort {
-    pub fn new(admin: String, ca: Option<PathBuf>) -> AdminPort {
-        AdminPort { admin, ca }
+    pub fn from_file(admin: String, ca: Option<PathBuf>) -> AdminPort {
+        AdminPort { admin, ca, is_from_file: true }
     }
 
     pub fn status(&self) -> anyhow::Result<GatewayStatus> {
@@ -159,7 +161,8 @@ impl AdminPort {
     }
 
     fn call(&self, method: Method, path: &str, body: Vec<u8>) -> anyhow::Result<Bytes> {
-        let mut url = parse_url(&self.admin, &Origin("--admin".into()))?;
+        let setting = if self.is_from_file { "the key `admin`" } else { "--admin" };
+        let mut url = parse_url(&self.admin, &Origin(setting.into()))?;
         url.set_path(&format!("{}{path}", url.path().trim_end_matches('/')));
         let connector = || {
             let authorities = self.ca.as_deref().map(Authorities::read).transpose()?;
@@ -177,7 +180,7 @@ impl AdminPort {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (status, body) =
             runtime.block_on(web::fetch(request, LARGEST_REPLY)).with_context(|| {
-                format!("no gateway's admin port is at {} (see --admin)", self.admin)
+                format!("no gateway's admin port is at {} (see {setting})", self.admin)
             })?;
         if !status.is_success() {
             bail!(printable(&Status::from_http(status, &body).message));

@@ -1,108 +1,131 @@
 //! Whether Triton has work, and whether it answers.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use tokio::{sync::watch, time::Instant};
 
 #[derive(Clone)]
-pub struct Activity(Arc<watch::Sender<State>>);
+pub struct Activity(watch::Sender<State>);
 
 struct State {
-    open: usize,
-    /// Those of `open` that have had no reply yet.
+    calls: usize,
     unanswered: usize,
-    /// The last reply, or the first request after a pause.
-    moved_at: Instant,
+    /// For how long requests have gone unanswered since the last reply, up to `changed_at`. Those
+    /// that were given up count too, since callers have less patience than a node.
+    stuck_for: Duration,
+    changed_at: Instant,
 }
 
-/// One inference.
+/// One call for inference, which on a stream may have several requests.
 pub struct Work {
     activity: Activity,
-    is_answered: bool,
+    unanswered: AtomicUsize,
+}
+
+impl State {
+    fn stuck_for(&self) -> Duration {
+        self.stuck_for + self.changed_at.elapsed() * u32::from(self.unanswered > 0)
+    }
 }
 
 impl Default for Activity {
     fn default() -> Self {
-        Activity(
-            watch::Sender::new(State { open: 0, unanswered: 0, moved_at: Instant::now() }).into(),
-        )
+        let (calls, unanswered, stuck_for) = Default::default();
+        Activity(watch::Sender::new(State {
+            calls,
+            unanswered,
+            stuck_for,
+            changed_at: Instant::now(),
+        }))
     }
 }
 
 impl Activity {
-    pub fn begin(&self) -> Work {
+    fn change(&self, change: impl FnOnce(&mut State)) {
         self.0.send_modify(|state| {
-            if state.unanswered == 0 {
-                state.moved_at = Instant::now();
-            }
-            (state.open, state.unanswered) = (state.open + 1, state.unanswered + 1);
+            (state.stuck_for, state.changed_at) = (state.stuck_for(), Instant::now());
+            change(state);
         });
-        Work { activity: self.clone(), is_answered: false }
+    }
+
+    pub fn begin(&self) -> Arc<Work> {
+        self.change(|state| {
+            (state.calls, state.unanswered) = (state.calls + 1, state.unanswered + 1)
+        });
+        Work { activity: self.clone(), unanswered: 1.into() }.into()
     }
 
     /// Both times start again, as for a Triton that has just come up.
     pub fn reset(&self) {
-        self.0.send_modify(|state| state.moved_at = Instant::now());
+        self.change(|state| state.stuck_for = Duration::ZERO);
     }
 
     pub fn idle_for(&self) -> Duration {
-        self.still_for(|state| state.open == 0)
+        let state = self.0.borrow();
+        state.changed_at.elapsed() * u32::from(state.calls == 0)
     }
 
     pub fn stuck_for(&self) -> Duration {
-        self.still_for(|state| state.unanswered > 0)
-    }
-
-    fn still_for(&self, applies: impl Fn(&State) -> bool) -> Duration {
-        let state = self.0.borrow();
-        if applies(&state) { state.moved_at.elapsed() } else { Duration::ZERO }
+        self.0.borrow().stuck_for()
     }
 
     pub async fn settled(&self) {
-        let _ = self.0.subscribe().wait_for(|state| state.open == 0).await;
+        let _ = self.0.subscribe().wait_for(|state| state.calls == 0).await;
     }
 }
 
 impl Work {
-    pub fn note_reply(&mut self) {
-        let is_first = !std::mem::replace(&mut self.is_answered, true);
-        self.activity.0.send_modify(|state| {
-            (state.unanswered, state.moved_at) =
-                (state.unanswered - usize::from(is_first), Instant::now());
+    pub fn note_request(&self) {
+        self.unanswered.fetch_add(1, Relaxed);
+        self.activity.change(|state| state.unanswered += 1);
+    }
+
+    pub fn note_reply(&self) {
+        let was_due =
+            self.unanswered.fetch_update(Relaxed, Relaxed, |it| it.checked_sub(1)).is_ok();
+        self.activity.change(|state| {
+            (state.unanswered, state.stuck_for) =
+                (state.unanswered - usize::from(was_due), Duration::ZERO);
         });
     }
 }
 
 impl Drop for Work {
     fn drop(&mut self) {
-        self.note_reply();
-        self.activity.0.send_modify(|state| state.open -= 1);
+        let given_up = *self.unanswered.get_mut();
+        self.activity.change(|state| {
+            (state.calls, state.unanswered) = (state.calls - 1, state.unanswered - given_up);
+        });
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use tokio::time::advance;
-
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn only_work_without_any_reply_is_stuck_and_an_open_stream_is_not_idle() {
+    async fn only_time_with_unanswered_work_is_stuck_and_an_open_stream_is_not_idle() {
         let activity = Activity::default();
-        let times = || [activity.idle_for(), activity.stuck_for()].map(|it| it.as_secs());
-        advance(Duration::from_secs(100)).await;
-        assert_eq!(times(), [100, 0]);
-        let mut first = activity.begin();
-        advance(Duration::from_secs(5)).await;
-        let second = activity.begin();
-        advance(Duration::from_secs(5)).await;
-        assert_eq!(times(), [0, 10]);
-        first.note_reply();
-        drop(second);
-        advance(Duration::from_secs(7)).await;
-        assert_eq!(times(), [0, 0]);
-        drop(first);
-        advance(Duration::from_secs(3)).await;
-        assert_eq!(times(), [3, 0]);
+        let after = async |seconds| {
+            tokio::time::advance(Duration::from_secs(seconds)).await;
+            [activity.idle_for(), activity.stuck_for()].map(|it| it.as_secs())
+        };
+        assert_eq!(after(100).await, [100, 0]);
+        let given_up = activity.begin();
+        assert_eq!(after(5).await, [0, 5]);
+        drop(given_up);
+        assert_eq!(after(50).await, [50, 5]);
+        let stream = activity.begin();
+        assert_eq!(after(5).await, [0, 10]);
+        stream.note_reply();
+        assert_eq!(after(7).await, [0, 0]);
+        stream.note_request();
+        assert_eq!(after(3).await, [0, 3]);
     }
 }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use crate::app::tool::output_of;
+use crate::app::tool::{output_of, slurm};
 
 #[derive(Default)]
 pub struct Allocation {
@@ -44,7 +44,7 @@ impl Allocation {
         // Slurm sets this since 23.02.
         let end = var("SLURM_JOB_END_TIME").ok().or_else(|| {
             let arguments = ["--noheader", "--format=%e", &format!("--jobs={job}")];
-            output_of(Command::new("squeue").args(arguments).env("SLURM_TIME_FORMAT", "%s")).ok()
+            output_of(slurm("squeue").args(arguments).env("SLURM_TIME_FORMAT", "%s")).ok()
         });
         let end = end.and_then(|text| unix_time(text.trim().parse().ok()?));
         Some(Allocation { batch_system: "slurm", job, end })

@@ -175,7 +175,7 @@ impl Dialler {
                     bail!("{gateway} refuses the node: {}", printable(&refusal))
                 }
                 Ok((_, Welcome { refusal, delay, .. })) => printable(&(refusal + &delay)),
-                Err(error) if !self.has_joined() && error.kind() == ErrorKind::InvalidData => {
+                Err(error) if is_alone && self.is_lasting(&error) => {
                     return Err(anyhow!(error).context(format!("cannot join {gateway}")));
                 }
                 Err(error) => error.to_string(),
@@ -189,6 +189,13 @@ impl Dialler {
             pause = (2 * pause).min(PAUSE.1);
         }
         Ok(target)
+    }
+
+    /// Later, a gateway's own faults of TLS may pass. What it says of this node's certificate will not.
+    fn is_lasting(&self, error: &io::Error) -> bool {
+        let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+        matches!(cause, Some(rustls::Error::AlertReceived(_)))
+            || error.kind() == ErrorKind::InvalidData && !self.has_joined()
     }
 
     async fn knock(&self, Target { name, address }: &Target) -> io::Result<(Stream, Welcome)> {

@@ -76,7 +76,7 @@ struct Answer<'a> {
     respond: SendResponse<Rope>,
     compresses: bool,
     kind: usize,
-    work: Option<Work>,
+    work: Option<Arc<Work>>,
 }
 
 async fn next_message(call: &mut Call) -> Result<Option<Rope>, CallError> {
@@ -145,6 +145,9 @@ impl Answer<'_> {
                     let message = next_message(&mut call).await.ok()??;
                     Some(((frame(message, false), None), call))
                 });
+                let work = self.work.as_ref().map(Arc::downgrade).unwrap_or_default();
+                let more =
+                    more.inspect(move |_| work.upgrade().iter().for_each(|it| it.note_request()));
                 let first = rpc(method!("ModelStreamInfer"), headers, message);
                 let opening = server.stream(first, Some(more.boxed()));
                 let replies = unless_cancelled(&mut self.respond, opening).await??;
@@ -166,7 +169,7 @@ impl Answer<'_> {
     }
 
     async fn pack(&mut self, framed: Rope) -> Rope {
-        self.work.iter_mut().for_each(Work::note_reply);
+        self.work.iter().for_each(|work| work.note_reply());
         if self.compresses { self.triton.packer.pack(self.kind, framed).await } else { framed }
     }
 
@@ -195,7 +198,10 @@ impl Answer<'_> {
             };
             let framed = match reply {
                 Streamed::Message(message) => self.pack(frame(message, false)).await,
-                Streamed::End(end) => return Ok(stream.send_trailers(end.trailers)?),
+                Streamed::End(end) => {
+                    self.work.iter().for_each(|work| work.note_reply());
+                    return Ok(stream.send_trailers(end.trailers)?);
+                }
             };
             // Triton is read no faster than the gateway reads.
             stream.reserve_capacity(1);

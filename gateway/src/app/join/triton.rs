@@ -10,10 +10,14 @@ use anyhow::anyhow;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Options, activity::Activity, child::Child};
+use super::{
+    Options,
+    activity::Activity,
+    child::{Child, free_ports},
+};
 use crate::{
     base::{
-        config::{Config, HostPort},
+        config::{BackendConfig, Config, HostPort},
         link::{
             Packer,
             joining::{Beat, Condition, Pulse},
@@ -25,6 +29,8 @@ use crate::{
 
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 const PROBE_TIME: Duration = Duration::from_secs(2);
+/// Models may have to be fetched and compiled.
+const LONGEST_START: Duration = Duration::from_secs(3600);
 /// A replica may report a fault this late, and mean the Triton before this one.
 const OLD_NEWS: Duration = Duration::from_secs(3);
 
@@ -33,7 +39,7 @@ pub struct Triton {
     pub activity: Activity,
     pub packer: Packer,
     pub leaving: CancellationToken,
-    address: HostPort,
+    backend: Publisher<BackendConfig>,
     /// It has answered since it was last started.
     is_ready: AtomicBool,
     is_broken: AtomicBool,
@@ -42,10 +48,10 @@ pub struct Triton {
 impl Triton {
     pub fn new(address: HostPort) -> anyhow::Result<Triton> {
         let config = Config::for_node(&address)?;
-        let backend = Publisher::new(config.backends[0].clone()).live();
-        let server = Dialled::new(backend, Publisher::new(config).live(), 0);
+        let backend = Publisher::new(config.backends[0].clone());
+        let server = Dialled::new(backend.live(), Publisher::new(config).live(), 0);
         let (activity, packer, leaving, is_ready, is_broken) = Default::default();
-        Ok(Triton { server, activity, packer, leaving, address, is_ready, is_broken })
+        Ok(Triton { server, activity, packer, leaving, backend, is_ready, is_broken })
     }
 
     pub async fn beat(&self, Pulse { patience_ms, is_broken }: Pulse) -> Beat {
@@ -84,7 +90,8 @@ pub struct Keeping<'a> {
 
 impl<'a> Keeping<'a> {
     pub fn new(triton: &'a Triton, options: &'a Options) -> anyhow::Result<Keeping<'a>> {
-        let start = |(program, arguments)| Child::start(program, arguments, &triton.address);
+        let start =
+            |(program, arguments)| Child::start(program, arguments, &triton.backend.load().grpc);
         let child = options.command.split_first().map(start).transpose()?;
         Ok(Keeping { triton, options, child })
     }
@@ -102,25 +109,36 @@ impl<'a> Keeping<'a> {
                 return anyhow!("Triton {trouble}, and has been restarted {restarts} times");
             }
             tracing::warn!("Triton {trouble}, so it is restarted");
-            self.stop().await;
-            match Keeping::new(self.triton, self.options) {
-                Ok(again) => *self = again,
-                Err(error) => return error,
+            if let Err(error) = self.restart().await {
+                return error;
             }
         }
         pending().await
     }
 
+    async fn restart(&mut self) -> anyhow::Result<()> {
+        self.stop().await;
+        // Another node may have taken the same ports.
+        if self.options.triton.is_none() {
+            self.triton.backend.store(Config::for_node(&free_ports()?)?.backends.remove(0));
+        }
+        *self = Keeping::new(self.triton, self.options)?;
+        Ok(())
+    }
+
     /// Returns what has become of the child.
     async fn watch(&mut self) -> String {
         let Triton { server, activity, is_ready, is_broken, .. } = self.triton;
+        let began = Instant::now();
         while !matches!(server.probe(PROBE_TIME).await, Probed::Up(_)) {
             if let Some(Ok(Some(exit))) = self.child.as_mut().map(Child::exit) {
                 return format!("has ended before it was ready ({exit})");
+            } else if self.child.is_some() && began.elapsed() > LONGEST_START {
+                return "is not ready after an hour".into();
             }
             sleep(LOOK_EVERY).await;
         }
-        tracing::info!(address = %self.triton.address, "Triton is ready");
+        tracing::info!(address = %self.triton.backend.load().grpc, "Triton is ready");
         activity.reset();
         is_ready.store(true, Relaxed);
         let (Some(child), ready_at) = (&mut self.child, Instant::now()) else {

@@ -6,7 +6,7 @@ use anyhow::Context;
 
 use super::plan::{Job, State};
 use crate::{
-    app::tool::output_of,
+    app::tool::{output_of, slurm},
     base::{
         config::{BatchSystem, Provision},
         secrets::{ADMIN_TOKEN_VARIABLE, READ_TOKEN_VARIABLE},
@@ -28,7 +28,7 @@ impl<'a> Batch<'a> {
         let (label, user) = (&self.config.label, &self.user);
         let text = match self.config.system {
             BatchSystem::Slurm => output_of(
-                Command::new("squeue")
+                slurm("squeue")
                     .args(["--noheader", "--all", "--format=%i %T %r"])
                     .args([format!("--user={user}"), format!("--name={label}")]),
             ),
@@ -67,18 +67,18 @@ impl<'a> Batch<'a> {
         match self.config.system {
             // Only the script, since Triton would stop at once.
             BatchSystem::Slurm => {
-                output_of(Command::new("scancel").args(["--batch", "--signal=TERM", job])).map(drop)
+                output_of(slurm("scancel").args(["--batch", "--signal=TERM", job])).map(drop)
             }
             BatchSystem::HtCondor => self.cancel(job),
         }
     }
 
     pub fn cancel(&self, job: &str) -> anyhow::Result<()> {
-        let program = match self.config.system {
-            BatchSystem::Slurm => "scancel",
-            BatchSystem::HtCondor => "condor_rm",
+        let mut command = match self.config.system {
+            BatchSystem::Slurm => slurm("scancel"),
+            BatchSystem::HtCondor => Command::new("condor_rm"),
         };
-        output_of(Command::new(program).arg(job)).map(drop)
+        output_of(command.arg(job)).map(drop)
     }
 }
 

@@ -19,7 +19,7 @@ use crate::{
 pub fn run(path: &Path) -> anyhow::Result<()> {
     let config = Provision::load(path)?;
     let (gateway, batch) =
-        (AdminPort::new(config.admin.clone(), config.ca.clone()), Batch::new(&config)?);
+        (AdminPort::from_file(config.admin.clone(), config.ca.clone()), Batch::new(&config)?);
     let Provision { min, max, interval, scale_down_after, start_timeout, .. } = config;
     let rules = Rules { min, max, interval, scale_down_after, start_timeout };
     let mut planner = Planner::new(rules, Instant::now());

@@ -75,6 +75,10 @@ impl Provision {
             let problem = format!("cannot find {}: {error}", script.display());
             text.origin(file.script.span()).error(problem)
         })?;
+        if !script.is_file() {
+            let problem = format!("{} is not a file", script.display());
+            return Err(text.origin(file.script.span()).error(problem));
+        }
         let or = |span: Option<Span>, seconds| span.map_or(Duration::from_secs(seconds), |it| it.0);
         Ok(Provision {
             admin: file.admin.map_or("http://127.0.0.1:8003".into(), Spanned::into_inner),

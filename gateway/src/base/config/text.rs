@@ -85,6 +85,7 @@ impl Text {
         } else if !line.contains(['"', '\''])
             && line.contains('=')
             && !message.contains("duplicate")
+            && !message.starts_with("invalid value: integer")
         {
             error.fix("text, addresses, times and sizes go in double quotes")
         } else {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt::Write, time::Duration};
 
-use super::sums::Sums;
+use super::{labels::labels, sums::Sums};
 use futures_util::future::join_all;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
@@ -60,10 +60,13 @@ impl Pages {
 async fn fetch(backend: &Backend) -> Option<(&Backend, String)> {
     let page = async { whole_response(backend.upstream.metrics().await?, LARGEST_PAGE).await };
     let response = tokio::time::timeout(TIMEOUT, page).await.ok()?.ok()?;
-    response
-        .status()
-        .is_success()
-        .then(|| (backend, String::from_utf8_lossy(&response.body().to_bytes()).into()))
+    let page = response.status().is_success().then(|| response.body().to_bytes())?;
+    let (page, pool) = (String::from_utf8_lossy(&page), backend.pool());
+    let admission = backend.upstream.node().and(pool.admission.as_ref());
+    let Some(admission) = admission else { return Some((backend, page.into())) };
+    let is_offered =
+        |line: &&str| labels(line).all(|(key, it)| key != "model" || admission.allows_model(&it));
+    Some((backend, page.split_inclusive('\n').filter(is_offered).collect()))
 }
 
 /// The format wants each family in one piece, under one header.

@@ -27,6 +27,8 @@ struct Offer<'a> {
     backend: &'a Arc<Backend>,
     inventory: Arc<Inventory>,
     description: Arc<Description>,
+    /// It serves nothing, and only keeps nodes from changing the model in its absence.
+    is_given_up: bool,
 }
 
 impl Offer<'_> {
@@ -37,8 +39,8 @@ impl Offer<'_> {
     }
 
     /// Lower is better. What a pool once held must not outvote a server that is there.
-    fn rank(&self) -> (bool, bool) {
-        (self.is_joined(), self.backend.is_standby())
+    fn rank(&self) -> (bool, bool, bool) {
+        (self.is_joined(), self.is_given_up, self.backend.is_standby())
     }
 }
 
@@ -61,7 +63,7 @@ fn hold_down_versions(
         highest.entry(name).or_default().extend(own);
     }
     let ceilings = highest.into_iter().filter_map(|(name, by_server)| {
-        let dialled = by_server.values().filter(|((is_joined, _), _)| !is_joined);
+        let dialled = by_server.values().filter(|((is_joined, ..), _)| !is_joined);
         let best = by_server.values().map(|&(rank, _)| rank).min()?;
         let votes = by_server.values().filter(|it| it.0 == best).map(|it| it.1.clone());
         let mut votes: Vec<_> = votes.collect();
@@ -109,19 +111,20 @@ pub fn assemble(
         for (key, description) in &inventory.ready {
             if is_given_up {
                 catalog.models.entry(key.0.clone()).or_default().lost.push((key.1.clone(), pool));
-            } else {
-                let (inventory, description) = (inventory.clone(), description.clone());
-                offers.entry(key.clone()).or_default().push(Offer {
-                    backend,
-                    inventory,
-                    description,
-                });
+            }
+            let (inventory, description) = (inventory.clone(), description.clone());
+            let offer = Offer { backend, inventory, description, is_given_up };
+            if !(is_given_up && offer.is_joined()) {
+                offers.entry(key.clone()).or_default().push(offer);
             }
         }
     }
     hold_down_versions(&mut offers, previous, &mut catalog);
     for (key, offers) in offers {
         let agreed = settle(&key, offers, previous, &mut catalog);
+        if agreed.is_empty() {
+            continue;
+        }
         let id = previous.find(&key).map(|before| before.id).unwrap_or_else(|| {
             tracing::info!(model = key.0, version = key.1.as_str(), "the model is served");
             new_id()
@@ -143,7 +146,7 @@ fn settle<'a>(
     let in_service = previous.find(key).map(|version| version.description().signature());
     let Some(elected) = elect(&votes, in_service.as_ref()) else { return offers };
     let mut agreed = Vec::new();
-    for offer in offers {
+    for offer in offers.into_iter().filter(|offer| !offer.is_given_up) {
         match offer.description.signature() {
             own if own == *elected => agreed.push(offer),
             own => {
@@ -180,7 +183,7 @@ fn model_version(
     config: &Config,
     metrics: &Metrics,
 ) -> ModelVersion {
-    let holders = offers.iter().map(|Offer { backend, inventory, description }| {
+    let holders = offers.iter().map(|Offer { backend, inventory, description, .. }| {
         let pool = backend.pool();
         let metrics = match backend.is_standby() {
             true => Arc::new(LaneMetrics::new(&[])),
