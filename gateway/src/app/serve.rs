@@ -93,7 +93,9 @@ fn start_workers(parts: &mut Parts, fronts: Fronts, count: usize) -> io::Result<
     let threads =
         (0..count).map(|index| thread(&format!("worker-{index}"), move || become_worker(index)));
     let threads = threads.collect::<io::Result<Vec<_>>>()?;
-    threads.iter().for_each(|thread| parts.run_on(thread, "the return of memory", return_memory()));
+    for thread in threads.iter().chain([&Handle::current()]) {
+        parts.run_on(thread, "the return of memory", return_memory());
+    }
     let workers =
         Arc::new(Workers::new(fronts, parts.budget.clone(), &threads, thread("admin", || ())?));
     parts.run_on(
