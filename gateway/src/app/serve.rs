@@ -30,6 +30,8 @@ use crate::{
 const ABANDONED_WORK: Duration = Duration::from_secs(5);
 /// How long the exit waits for the disk, Valkey and the collector.
 const LAST_WRITES: Duration = Duration::from_secs(20);
+const COLLECT_EVERY: Duration = Duration::from_secs(1);
+const PURGE_EVERY: Duration = Duration::from_secs(5);
 
 /// Probes, accepting and reloads run on the main thread, apart from client traffic.
 pub fn until_signalled(source: Source, workers: Option<u16>) -> anyhow::Result<()> {
@@ -93,11 +95,12 @@ fn start_workers(parts: &mut Parts, fronts: Fronts, count: usize) -> io::Result<
     let threads =
         (0..count).map(|index| thread(&format!("worker-{index}"), move || become_worker(index)));
     let threads = threads.collect::<io::Result<Vec<_>>>()?;
-    for thread in threads.iter().chain([&Handle::current()]) {
-        parts.run_on(thread, "the return of memory", return_memory());
+    let admin = thread("admin", || ())?;
+    for thread in threads.iter().chain([&admin]) {
+        parts.run_on(thread, "the return of memory", return_memory(COLLECT_EVERY, false));
     }
-    let workers =
-        Arc::new(Workers::new(fronts, parts.budget.clone(), &threads, thread("admin", || ())?));
+    parts.run_on(&Handle::current(), "the return of memory", return_memory(PURGE_EVERY, true));
+    let workers = Arc::new(Workers::new(fronts, parts.budget.clone(), &threads, admin));
     parts.run_on(
         &Handle::current(),
         "the eviction of stalled readers",
@@ -107,10 +110,11 @@ fn start_workers(parts: &mut Parts, fronts: Fronts, count: usize) -> io::Result<
 }
 
 /// The allocator gives freed memory back only while its thread allocates, so never after a burst.
-async fn return_memory() {
+/// Unless it `is_forced`, it also keeps scattered pages for good.
+async fn return_memory(every: Duration, is_forced: bool) {
     loop {
-        sleep(Duration::from_secs(1)).await;
-        mimalloc::collect(false);
+        sleep(every).await;
+        mimalloc::collect(is_forced);
     }
 }
 
