@@ -8,7 +8,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     hash::Hash,
     net::SocketAddr,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -247,10 +247,11 @@ impl Fleet {
             }
             self.dispatcher.apply(Change::RemoveServer(backend.id));
             tracing::info!(backend = backend.name, "the backend has left");
-            match backend.upstream.node() {
-                Some(_) => self.is_stale.notify_one(),
-                None => self.publish(state),
+            let Some(node) = backend.upstream.node() else { return self.publish(state) };
+            if node.is_leaving.load(Relaxed) {
+                self.monitors.totals.forget(backend);
             }
+            self.is_stale.notify_one();
         } else if std::mem::replace(&mut server.is_given_up, is_given_up) != is_given_up {
             self.publish(state);
         }

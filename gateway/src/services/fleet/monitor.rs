@@ -45,7 +45,7 @@ pub struct Monitors {
     config: Live<Config>,
     catalog: Live<Catalog>,
     dispatcher: Arc<Dispatcher>,
-    totals: Arc<Totals>,
+    pub(super) totals: Arc<Totals>,
     supervisor: Supervisor,
     warnings: Warnings,
     /// By name: those that an operator has taken out of service.

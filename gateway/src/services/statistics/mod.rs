@@ -166,6 +166,11 @@ impl Totals {
         }
     }
 
+    /// For a server that will never return.
+    pub fn forget(&self, backend: &Backend) {
+        self.readings.lock().remove(&backend.name);
+    }
+
     fn readings_of(&self, backend: &Backend) -> Arc<tokio::sync::Mutex<Readings>> {
         let mut readings = self.readings.lock();
         if readings.len() >= MAX_KEPT && !readings.contains_key(&backend.name) {
