@@ -99,9 +99,7 @@ impl Fleet {
     }
 
     pub fn remove_lane(&mut self, id: ModelId, server: ServerId) {
-        let model = &mut self.models[id];
-        model.lanes.remove(server);
-        model.review_at = Time::default();
+        self.models[id].remove_lane(server);
         self.servers[server].models.retain(|&model| model != id);
     }
 

@@ -71,6 +71,19 @@ impl Model {
         (self.is_on_cpu, self.review_at) = (is_on_cpu, Time::default());
     }
 
+    /// Its server may be forgotten before the next review, so no list may name it any longer.
+    pub fn remove_lane(&mut self, server: ServerId) {
+        if let Some(rank) = self.lanes.remove(server).and_then(|lane| lane.rank) {
+            self.ranked.remove(rank);
+            for (rank, ranked) in self.ranked.iter().enumerate().skip(rank) {
+                self.lanes[ranked.server].rank = Some(rank);
+            }
+        }
+        self.unproven.retain(|&other| other != server);
+        self.accused.retain(|&other| other != server);
+        self.review_at = Time::default();
+    }
+
     /// The least batch limit of the lanes that may have the request. One that fits nowhere goes to
     /// the largest, which refuses it in Triton's words.
     pub fn limit_for(&self, rows: u32, pools: Pools) -> u32 {

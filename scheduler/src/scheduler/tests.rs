@@ -419,3 +419,17 @@ fn a_suspect_that_its_host_fails_is_tried_on_another() {
     let last = rig.dispatched();
     assert!(last.way == Way::Trial && ![crashed.server, failed.server].contains(&last.server));
 }
+
+#[test]
+fn a_held_request_runs_out_of_time_after_a_server_has_left() {
+    let mut rig = Rig::new(&[STATEFUL, STATEFUL]);
+    rig.step(1, true, false);
+    let busy = rig.dispatched().server;
+    let step = Step { key: [1].into(), start: false, end: false, stream: None };
+    let held = rig.submit(|r| (r.step, r.finish_by) = (Some(step), Some(Time(0).plus(0.5))));
+    let idle = *rig.servers.iter().find(|&&server| server != busy).unwrap();
+    rig.scheduler.remove_server(rig.now, idle);
+    rig.wait(0.6);
+    let (request, why, _) = rig.refused();
+    assert_eq!((request, why), (held, Refusal::Deadline));
+}
