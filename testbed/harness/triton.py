@@ -60,7 +60,8 @@ class Triton(Process):
             f"--grpc-port={split(self.address.grpc)[1]}",
             f"--metrics-port={split(self.address.metrics)[1]}",
         ]
-        super().__init__(folder, [*self.program, *addresses], self.environment)
+        # Of two flags with one name Triton takes the last, so `flags` may name other addresses.
+        super().__init__(folder, [self.program[0], *addresses, *self.program[1:]], self.environment)
 
     def start(self) -> Self:
         """A new process has a new CUDA context, and so no fault."""
