@@ -15,6 +15,8 @@ pub struct Lane {
     pub spec: LaneSpec,
     pub pool: u8,
     pub requests: u32,
+    /// Those of `requests` whose replies stream.
+    pub streams: u32,
     pub sequences: u32,
     pub measured: bool,
     /// A batch's time with a GPU to itself.
@@ -143,7 +145,8 @@ impl Lane {
     fn is_at_limit(&self) -> bool {
         let queue_limit =
             self.spec.queue_limit.map(|limit| limit.saturating_add(self.spec.instances));
-        self.requests >= self.standing.most_requests().min(queue_limit.unwrap_or(u32::MAX))
+        self.standing.is_at_limit(self.requests, self.streams)
+            || queue_limit.is_some_and(|limit| self.requests >= limit)
     }
 
     /// Whether only the budget keeps a request out, and its reserve is not spent.

@@ -127,6 +127,19 @@ impl Fleet {
         Some(load)
     }
 
+    /// An attempt's reply has begun to stream. Returns whether others may have waited for that.
+    pub fn begin_stream(&mut self, now: Time, id: ModelId, server: ServerId) -> bool {
+        self.models[id].lanes[server].streams += 1;
+        self.servers[server].streams += 1;
+        self.refresh(now, id, server);
+        self.is_doubted(&self.models[id].lanes[server], server)
+    }
+
+    pub fn end_stream(&mut self, id: ModelId, server: ServerId) {
+        self.models[id].lanes[server].streams -= 1;
+        self.servers[server].streams -= 1;
+    }
+
     /// Returns the time that the attempt was executed for. Call [`relearn`](Self::relearn) next.
     pub fn end(&mut self, now: Time, server: ServerId, load: &Load, served: bool) -> f64 {
         let (model, host) = (&mut self.models[load.model], &mut self.servers[server]);
@@ -192,7 +205,7 @@ impl Fleet {
         let Some(server) = self.servers.get(id) else { return };
         let room = match server {
             _ if server.hosts_trial || server.health != Health::Up => Room::Shut,
-            _ if server.requests - server.streams >= server.standing.most_requests() => Room::Shut,
+            _ if server.standing.is_at_limit(server.requests, server.streams) => Room::Shut,
             _ if server.unsent >= MOST_UNSENT => Room::Shut,
             // Sums of fractions fall just short.
             _ if server.taken >= 1.0 - 1e-9 => Room::Full,

@@ -88,8 +88,13 @@ impl Standing {
         self.probation_at = now.plus(self.ejection.max(EJECTION.0));
     }
 
-    pub fn most_requests(&self) -> u32 {
-        if self.is_doubted() { 1 } else { self.room.map_or(u32::MAX, |room| room as u32) }
+    /// In doubt, requests are risked one at a time. A stream that has begun may last for hours, and
+    /// does not count.
+    pub fn is_at_limit(&self, requests: u32, streams: u32) -> bool {
+        match self.is_doubted() {
+            true => requests > streams,
+            false => self.room.is_some_and(|room| requests >= room as u32),
+        }
     }
 
     pub fn served(&mut self, now: Time) {

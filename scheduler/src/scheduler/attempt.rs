@@ -101,7 +101,9 @@ impl Scheduler {
             (&self.requests[permit.request].request, permit.server, permit.load.mark.sent);
         let is_timed = !permit.progress.stuck && sent >= self.resumed_at;
         let served = is_timed && matches!(outcome, Outcome::Served | Outcome::Expired);
-        self.fleet.servers[server].streams -= u32::from(permit.progress.answering);
+        if permit.progress.answering {
+            self.fleet.end_stream(request.model, server);
+        }
         let executed = self.fleet.end(now, server, &permit.load, served);
         let lane = &self.fleet.models[request.model].lanes[server];
         let measured = charge(lane, executed, permit.charge);

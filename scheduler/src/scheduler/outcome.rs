@@ -27,8 +27,9 @@ impl Scheduler {
     pub fn handle_answering(&mut self, id: PermitId) {
         let Some(permit) = self.permits.get_mut(id) else { return };
         let is_new = !std::mem::replace(&mut permit.progress.answering, true);
-        self.fleet.servers[permit.server].streams += u32::from(is_new);
-        self.fleet.refresh_room(permit.server);
+        if is_new && self.fleet.begin_stream(self.seen_at, permit.load.model, permit.server) {
+            self.wakes_at = Some(self.seen_at);
+        }
         let request = permit.request;
         self.requests[request].request.repeatable = false;
         if self.requests[request].state != State::Ended {

@@ -433,3 +433,17 @@ fn a_held_request_runs_out_of_time_after_a_server_has_left() {
     let (request, why, _) = rig.refused();
     assert_eq!((request, why), (held, Refusal::Deadline));
 }
+
+#[test]
+fn a_stream_that_has_begun_keeps_no_request_from_a_doubted_lane() {
+    let mut rig = Rig::new(&[LaneSpec::new(8, Execution::Streaming)]);
+    rig.scheduler.set_server(rig.now, rig.servers[0], ServerSpec::default());
+    rig.submit(|request| request.repeatable = false);
+    rig.answer_next(Outcome::Failed);
+
+    let [_, second, _] = [(); 3].map(|()| rig.submit(|_| {}));
+    let first = rig.dispatched();
+    rig.scheduler.handle_answering(first.permit);
+    rig.wait(0.0);
+    assert_eq!(rig.dispatched().request, second);
+}
