@@ -27,10 +27,10 @@ impl Scheduler {
     pub fn handle_answering(&mut self, id: PermitId) {
         let Some(permit) = self.permits.get_mut(id) else { return };
         let is_new = !std::mem::replace(&mut permit.progress.answering, true);
-        if is_new && self.fleet.begin_stream(self.seen_at, permit.load.model, permit.server) {
-            self.wakes_at = Some(self.seen_at);
+        let (request, model, server) = (permit.request, permit.load.model, permit.server);
+        if is_new && self.fleet.begin_stream(self.seen_at, model, server) {
+            self.wake_at(Some(self.seen_at));
         }
-        let request = permit.request;
         self.requests[request].request.repeatable = false;
         if self.requests[request].state != State::Ended {
             self.leave_queue(request, State::Running);

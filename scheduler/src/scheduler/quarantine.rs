@@ -183,7 +183,7 @@ impl Scheduler {
             if let Some(id) = id.filter(|&id| self.fleet.servers.contains_key(id)) {
                 self.fleet.servers[id].hosts_trial = hosts_trial;
                 self.fleet.refresh_room(id);
-                self.wakes_at = Some(now);
+                self.wake_at(Some(now));
             }
         }
     }

@@ -192,7 +192,7 @@ impl Scheduler {
         self.placement(now, next).suits(id).then_some((next.request, Way::Run))
     }
 
-    fn wake_at(&mut self, at: Option<Time>) {
+    pub(super) fn wake_at(&mut self, at: Option<Time>) {
         self.wakes_at = self.wakes_at.into_iter().chain(at).min();
     }
 }

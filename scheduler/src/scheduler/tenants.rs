@@ -120,7 +120,7 @@ impl Scheduler {
         if self.tree.parent(tenant.node) != parent {
             self.tree.move_to(tenant.node, parent);
             self.tree.move_to(tenant.cpu_node, cpu_parent);
-            self.wakes_at = Some(now);
+            self.wake_at(Some(now));
         }
         self.admit_jobs(now, id);
     }
