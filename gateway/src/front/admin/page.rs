@@ -9,17 +9,17 @@ use crate::{
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
     frame-ancestors 'none'; base-uri 'none'; form-action 'none'";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 pub fn open_route(caller: &Caller, control: &Control, path: &str) -> Option<Response> {
     let (status, content_type, body) = match path {
         "/" => {
             (StatusCode::OK, "text/html; charset=utf-8", include_str!("../../../page/index.html"))
         }
-        "/page.js" => (
-            StatusCode::OK,
-            "text/javascript; charset=utf-8",
-            include_str!("../../../page/page.js"),
-        ),
+        "/page.js" => (StatusCode::OK, SCRIPT, include_str!("../../../page/page.js")),
+        "/view.js" => (StatusCode::OK, SCRIPT, include_str!("../../../page/view.js")),
+        "/dom.js" => (StatusCode::OK, SCRIPT, include_str!("../../../page/dom.js")),
+        "/format.js" => (StatusCode::OK, SCRIPT, include_str!("../../../page/format.js")),
         "/page.css" => {
             (StatusCode::OK, "text/css; charset=utf-8", include_str!("../../../page/page.css"))
         }
