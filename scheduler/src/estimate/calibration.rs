@@ -71,7 +71,8 @@ impl Calibration {
     pub fn add(&mut self, now: Time, request: &Served, gap: Gap, meter: &mut Meter) -> f64 {
         let units = self.units(request.size, request.batch);
         // A batch's first reply gets its whole gap, and the others follow at once.
-        let least = self.per_unit().unwrap_or(request.per_unit) * units * SHORTEST_GAP;
+        let so_far = if self.units > 0.0 { self.metered / self.units } else { 0.0 };
+        let least = self.per_unit().unwrap_or(request.per_unit.max(so_far)) * units * SHORTEST_GAP;
         self.since_batch += gap.seconds;
         if self.since_batch > least {
             (self.company, self.since_batch, self.seen_at) = (gap.company, 0.0, Some(now));
@@ -166,4 +167,20 @@ fn lesser(metered: Option<f64>, known: f64) -> f64 {
     metered
         .filter(|&seconds| seconds < (1.0 - JITTER) * known)
         .map_or(known, |it| it.max(known / MOST_CORRECTION))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_among_the_first_batchs_replies_does_not_price_a_row_as_a_batch() {
+        let (mut calibration, mut meter) = (Calibration::default(), Meter::default());
+        let row = Served { rows: 1, size: 1.0, batch: 16.0, per_unit: 0.001, is_reported: false };
+        let gaps = [0.032, 0.0004].into_iter().chain([0.0; 14]);
+        let bill = |seconds| {
+            calibration.add(Time(0), &row, Gap { seconds, company: Company::None }, &mut meter)
+        };
+        assert!((gaps.map(bill).sum::<f64>() - 0.0324).abs() < 1e-9);
+    }
 }
