@@ -27,10 +27,10 @@ def test_a_cap_set_at_one_replica_bounds_the_groups_tenants_on_both(lab, servers
     Admin(first).output("group", "set", "cms", "--cap", "0.6")
     await_everywhere(gateways, lambda x: x.status()["groups"][0]["cap"] == 0.6, "the cap")
     start_flood(lab, first, "scan")
-    assert servers.gpus("scan") == {"scan": pytest.approx(0.6, rel=0.4)}
+    assert servers.gpus("scan") == {"scan": pytest.approx(0.6, rel=0.25)}
     start_flood(lab, second, "reco")
     used = servers.gpus("scan", "reco")
-    assert sum(used.values()) == pytest.approx(0.6, rel=0.4)
+    assert sum(used.values()) == pytest.approx(0.6, rel=0.25)
     assert min(used.values()) > 0.15
     wait_until(lambda: Admin(first).status()["groups"][0]["waiting"] > 24, "the sum in `status`")
 
@@ -42,4 +42,4 @@ def test_a_groups_weight_holds_against_a_tenant_on_another_replica(lab, servers,
     for gateway, tenant in ((first, "scan"), (first, "reco"), (second, "other")):
         start_flood(lab, gateway, tenant)
     used = servers.gpus("scan", "reco", "other")
-    assert 1 - used["other"] / sum(used.values()) == pytest.approx(share, abs=0.15)
+    assert 1 - used["other"] / sum(used.values()) == pytest.approx(share, abs=0.06)

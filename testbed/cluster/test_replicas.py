@@ -75,10 +75,10 @@ def billed(admin):
 def test_a_cap_holds_through_one_replica_and_through_all(servers, replicas, flood):
     first, *others = replicas(scan={"cap": CAP})
     flood(first, "scan")
-    assert servers.gpus("scan") == {"scan": pytest.approx(CAP, rel=0.4)}
+    assert servers.gpus("scan") == {"scan": pytest.approx(CAP, rel=0.25)}
     for gateway in others:
         flood(gateway, "scan")
-    assert servers.gpus("scan") == {"scan": pytest.approx(CAP, rel=0.4)}
+    assert servers.gpus("scan") == {"scan": pytest.approx(CAP, rel=0.25)}
     assert Admin(first).status()["replicas"] == 3
     wait_until(lambda: Admin(first).tenants()["scan"]["gpus"] > 0.6 * CAP, "the sum in `status`")
 
@@ -90,7 +90,7 @@ def test_weights_hold_between_tenants_on_different_replicas(servers, replicas, f
     for gateway in others:
         flood(gateway, "light")
     used = servers.gpus("heavy", "light")
-    assert used["heavy"] / sum(used.values()) == pytest.approx(0.75, abs=0.15)
+    assert used["heavy"] / sum(used.values()) == pytest.approx(0.75, abs=0.06)
 
 
 def test_a_guarantee_holds_against_a_heavy_tenant_on_other_replicas(servers, replicas, flood):
@@ -300,7 +300,7 @@ def test_a_cap_is_not_exceeded_while_valkey_hangs(servers, valkey, replicas, flo
     for gateway in others:
         flood(gateway, "scan")
     await_loss(gateways)
-    assert servers.gpus("scan") == {"scan": pytest.approx(CAP, rel=0.4)}
+    assert servers.gpus("scan") == {"scan": pytest.approx(CAP, rel=0.25)}
     valkey.signal(signal.SIGCONT)
     await_company(gateways)
 
