@@ -55,17 +55,42 @@ impl Encoding {
 
 /// Inflates a whole message of at most `limit` bytes.
 pub fn inflate(data: &Rope, limit: usize) -> Result<Rope, InflateError> {
-    let mut inflater = Inflater::default();
-    let mut inflated = Rope::default();
-    for mut chunk in data.chunks().cloned() {
-        while let Some(slice) = inflater.next_slice(&mut chunk)? {
-            inflated.push(slice);
+    Inflater::default().whole(data, limit)
+}
+
+/// Inflates in slices, so that the caller can account for memory and yield between them.
+pub trait Inflate: Send + Sync {
+    /// Consumes some of `input` for one slice of output. `None` asks for more input.
+    fn next_slice(&mut self, input: &mut Bytes) -> Result<Option<Bytes>, InflateError>;
+
+    fn has_ended(&self) -> bool;
+
+    fn finish(&self) -> Result<(), InflateError> {
+        if self.has_ended() { Ok(()) } else { Err(InflateError::Truncated) }
+    }
+
+    /// Inflates until the input ends, or the output is past `room` by at most one slice.
+    fn fill(&mut self, room: usize, input: &mut Bytes) -> Result<Rope, InflateError> {
+        let mut output = Rope::default();
+        while output.len() <= room
+            && let Some(slice) = self.next_slice(input)?
+        {
+            output.push(slice);
+        }
+        Ok(output)
+    }
+
+    fn whole(&mut self, data: &Rope, limit: usize) -> Result<Rope, InflateError> {
+        let mut inflated = Rope::default();
+        for mut chunk in data.chunks().cloned() {
+            let more = self.fill(limit - inflated.len(), &mut chunk)?;
+            more.chunks().for_each(|slice| inflated.push(slice.clone()));
             if inflated.len() > limit {
                 return Err(InflateError::TooLarge(limit));
             }
         }
+        self.finish().map(|()| inflated)
     }
-    inflater.finish().map(|()| inflated)
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -78,7 +103,6 @@ pub enum InflateError {
     TooLarge(usize),
 }
 
-/// Inflates in slices, so that the caller can account for memory and yield between them.
 /// Like Triton, it tells gzip from deflate by the data and not by the header.
 #[derive(Default)]
 pub struct Inflater {
@@ -88,9 +112,10 @@ pub struct Inflater {
 
 impl Inflater {
     pub const SLICE: usize = 64 * 1024;
+}
 
-    /// Consumes some of `input` for one slice of output. `None` asks for more input.
-    pub fn next_slice(&mut self, input: &mut Bytes) -> Result<Option<Bytes>, InflateError> {
+impl Inflate for Inflater {
+    fn next_slice(&mut self, input: &mut Bytes) -> Result<Option<Bytes>, InflateError> {
         if self.ended {
             return match input.is_empty() {
                 true => Ok(None),
@@ -117,8 +142,8 @@ impl Inflater {
         Ok((consumed > 0 || !output.is_empty()).then(|| output.into()))
     }
 
-    pub fn finish(&self) -> Result<(), InflateError> {
-        if self.ended { Ok(()) } else { Err(InflateError::Truncated) }
+    fn has_ended(&self) -> bool {
+        self.ended
     }
 }
 

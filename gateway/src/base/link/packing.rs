@@ -11,7 +11,7 @@ use std::{
 use bytes::{Buf, Bytes};
 use tidegate_protos::{
     Rope,
-    compression::InflateError,
+    compression::{Inflate, InflateError},
     grpc::{frame, take_message},
 };
 use zstd::zstd_safe::{
@@ -106,7 +106,6 @@ fn compress(message: &Rope) -> io::Result<Vec<u8>> {
     Ok(packed)
 }
 
-/// Inflates in slices, so that the caller can account for memory and yield between them.
 #[derive(Default)]
 pub struct Unpacker {
     context: Option<DCtx<'static>>,
@@ -114,9 +113,8 @@ pub struct Unpacker {
     ended: bool,
 }
 
-impl Unpacker {
-    /// Consumes some of `input` for one slice of output. `None` asks for more input.
-    pub fn next_slice(&mut self, input: &mut Bytes) -> Result<Option<Bytes>, InflateError> {
+impl Inflate for Unpacker {
+    fn next_slice(&mut self, input: &mut Bytes) -> Result<Option<Bytes>, InflateError> {
         if self.ended && input.is_empty() {
             return Ok(None);
         } else if self.ended {
@@ -148,8 +146,8 @@ impl Unpacker {
         Ok((consumed > 0 || !output.is_empty()).then(|| output.into()))
     }
 
-    pub fn finish(&self) -> Result<(), InflateError> {
-        if self.ended { Ok(()) } else { Err(InflateError::Truncated) }
+    fn has_ended(&self) -> bool {
+        self.ended
     }
 }
 
@@ -157,19 +155,8 @@ impl Unpacker {
 pub async fn unpack(packed: Rope, limit: usize) -> Result<Rope, InflateError> {
     // zstd refuses a message that outgrows its declared size.
     let declared = get_frame_content_size(packed.chunk()).ok().flatten().unwrap_or(u64::MAX);
-    compute(packed.len().max(declared as usize), move || {
-        let (mut unpacker, mut message) = (Unpacker::default(), Rope::default());
-        for mut chunk in packed.chunks().cloned() {
-            while let Some(slice) = unpacker.next_slice(&mut chunk)? {
-                message.push(slice);
-                if message.len() > limit {
-                    return Err(InflateError::TooLarge(limit));
-                }
-            }
-        }
-        unpacker.finish().map(|()| message)
-    })
-    .await
+    let work = packed.len().max(declared as usize);
+    compute(work, move || Unpacker::default().whole(&packed, limit)).await
 }
 
 #[cfg(feature = "fuzzing")]

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::future::poll_immediate;
 use tidegate_protos::{
     Code, Rope, Status,
-    compression::{InflateError, Inflater},
+    compression::{Inflate, InflateError, Inflater},
 };
 use tokio::time::Instant;
 
@@ -44,41 +44,11 @@ pub enum Packing {
     Zstd,
 }
 
-enum Decoder {
-    Deflate(Inflater),
-    Zstd(Unpacker),
-}
-
-impl Decoder {
-    fn new(packing: Packing) -> Decoder {
-        match packing {
-            Packing::Deflate => Decoder::Deflate(Inflater::default()),
-            Packing::Zstd => Decoder::Zstd(Unpacker::default()),
-        }
-    }
-
-    fn next_slice(&mut self, input: &mut Bytes) -> Result<Option<Bytes>, InflateError> {
+impl Packing {
+    fn inflater(self) -> Box<dyn Inflate> {
         match self {
-            Decoder::Deflate(inflater) => inflater.next_slice(input),
-            Decoder::Zstd(unpacker) => unpacker.next_slice(input),
-        }
-    }
-
-    /// Inflates until the input ends, or the output is past `room` by at most one slice.
-    fn fill(&mut self, room: usize, input: &mut Bytes) -> Result<Rope, InflateError> {
-        let mut output = Rope::default();
-        while output.len() <= room
-            && let Some(slice) = self.next_slice(input)?
-        {
-            output.push(slice);
-        }
-        Ok(output)
-    }
-
-    fn finish(&self) -> Result<(), InflateError> {
-        match self {
-            Decoder::Deflate(inflater) => inflater.finish(),
-            Decoder::Zstd(unpacker) => unpacker.finish(),
+            Packing::Deflate => Box::<Inflater>::default(),
+            Packing::Zstd => Box::<Unpacker>::default(),
         }
     }
 }
@@ -88,7 +58,7 @@ pub struct Intake {
     lease: Lease,
     /// The declared length, or the limit if the length is not known.
     most: usize,
-    inflater: Option<Box<Decoder>>,
+    inflater: Option<Box<dyn Inflate>>,
     /// Bytes inflated since others last ran. Input counts too, since it may give no output.
     work: usize,
 }
@@ -108,7 +78,7 @@ impl Intake {
             bytes: Rope::default(),
             lease,
             most: declared.filter(|_| packing.is_none()).unwrap_or(limit),
-            inflater: packing.map(|packing| Decoder::new(packing).into()),
+            inflater: packing.map(Packing::inflater),
             work: 0,
         })
     }
