@@ -6,7 +6,7 @@ use jiff::civil::Date;
 use serde::{Deserialize, Serialize, ser::SerializeMap};
 use tidegate_protos::text::csv_cell;
 
-use super::daybook::{Line, Sheet, SheetId, first_day};
+use super::daybook::{Sheet, SheetId, first_day};
 use crate::services::tenants::Usage;
 
 const MOST_ROWS: usize = 2_000_000;
@@ -107,29 +107,10 @@ impl Bill {
     pub(super) fn add_sheet(&mut self, sheet: &Sheet) -> anyhow::Result<()> {
         let last = sheet.id.0;
         let day = if first_day(&sheet.id) == last { last.to_string() } else { String::new() };
-        let lines: Vec<Line> = serde_json::from_str(&sheet.lines)
-            .with_context(|| format!("the usage of {last} is damaged"))?;
-        for (
-            group,
-            tenant,
-            pool,
-            model,
-            gpu_seconds,
-            requests,
-            request_bytes,
-            reply_bytes,
-            wait_seconds,
-        ) in lines
+        for (names, usage) in
+            sheet.read().with_context(|| format!("the usage of {last} is damaged"))?
         {
-            let usage = Usage {
-                gpu_seconds,
-                requests,
-                request_bytes,
-                reply_bytes,
-                wait_seconds,
-                failures: 0,
-            };
-            self.add(&day, [&group, &tenant, &pool, &model], usage);
+            self.add(&day, names.each_ref().map(String::as_str), usage);
         }
         ensure!(
             self.sums.len() <= MOST_ROWS,

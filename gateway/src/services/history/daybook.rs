@@ -12,7 +12,7 @@ pub type SheetId = (Date, String);
 /// The revision that somebody holds of each sheet.
 pub type Index = BTreeMap<SheetId, i64>;
 /// Group, tenant, pool and model; GPU seconds, requests, their bytes, replies' bytes, seconds waited.
-pub type Line = (String, String, String, String, f64, u64, u64, u64, f64);
+type Line<Name> = (Name, Name, Name, Name, f64, u64, u64, u64, f64);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sheet {
@@ -20,6 +20,35 @@ pub struct Sheet {
     pub revision: i64,
     /// A JSON list of [`Line`]s.
     pub lines: String,
+}
+
+impl Sheet {
+    /// Each line's group, tenant, pool and model, with their usage.
+    pub fn read(&self) -> serde_json::Result<impl Iterator<Item = ([String; 4], Usage)>> {
+        Ok(serde_json::from_str::<Vec<Line<String>>>(&self.lines)?.into_iter().map(from_line))
+    }
+}
+
+fn to_line<'a>([group, tenant, pool, model]: [&'a str; 4], usage: &Usage) -> Line<&'a str> {
+    let &Usage { gpu_seconds, requests, request_bytes, reply_bytes, wait_seconds, .. } = usage;
+    (group, tenant, pool, model, gpu_seconds, requests, request_bytes, reply_bytes, wait_seconds)
+}
+
+fn from_line(line: Line<String>) -> ([String; 4], Usage) {
+    let (
+        group,
+        tenant,
+        pool,
+        model,
+        gpu_seconds,
+        requests,
+        request_bytes,
+        reply_bytes,
+        wait_seconds,
+    ) = line;
+    let usage =
+        Usage { gpu_seconds, requests, request_bytes, reply_bytes, wait_seconds, failures: 0 };
+    ([group, tenant, pool, model], usage)
 }
 
 pub struct Daybook {
@@ -77,22 +106,8 @@ impl Daybook {
         rows.into_iter()
             .for_each(|row| day.by_group.entry(group_of(&row.tenant)).or_default().add(row));
         let lines = day.by_group.iter().flat_map(|(group, sums)| {
-            sums.iter().map(move |([tenant, pool, model], usage)| {
-                let Usage {
-                    gpu_seconds, requests, request_bytes, reply_bytes, wait_seconds, ..
-                } = usage;
-                (
-                    group,
-                    tenant,
-                    pool,
-                    model,
-                    gpu_seconds,
-                    requests,
-                    request_bytes,
-                    reply_bytes,
-                    wait_seconds,
-                )
-            })
+            sums.iter()
+                .map(|([tenant, pool, model], usage)| to_line([group, tenant, pool, model], usage))
         });
         let lines = serde_json::to_string(&lines.collect::<Vec<_>>()).unwrap_or_default();
         Sheet { id: (date, day.run.clone()), revision: day.revision, lines }
