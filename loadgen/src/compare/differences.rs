@@ -3,10 +3,13 @@
 use serde::Serialize;
 use tidegate_protos::text::table;
 
-use super::{By, Run, Tolerances};
+use super::{
+    By, Run,
+    measures::{Measure, Tolerances, change_percent},
+};
 use crate::{
     figure::course::{Reading, Spread},
-    result::{summary::Summary, timeline::t_95},
+    result::timeline::t_95,
 };
 
 #[derive(Serialize)]
@@ -24,25 +27,6 @@ pub struct Difference {
     pub is_worse: bool,
 }
 
-/// A figure's name, its value, and by how much it may grow (or fall, if negative) from a baseline's.
-type Measure = (&'static str, fn(&Summary) -> Option<f64>, fn(Tolerances, f64) -> f64);
-
-const THROUGHPUT: &str = "inferences/s";
-const MEASURES: [Measure; 4] = [
-    (THROUGHPUT, |it| Some(it.items_per_second), |may, old| -old * may.throughput / 100.0),
-    (
-        "p50 ms",
-        |it| (it.requests > 0).then_some(it.latency_ms.p50),
-        |may, old| old * may.latency / 100.0,
-    ),
-    (
-        "p99 ms",
-        |it| (it.requests > 0).then_some(it.latency_ms.p99),
-        |may, old| old * may.latency / 100.0,
-    ),
-    ("errors %", |it| Some(100.0 * it.error_share()), |may, _| may.errors),
-];
-
 /// Half the width of the 95% confidence interval of the difference of two means, by their repeats.
 fn chance(old: Spread, new: Spread) -> Option<f64> {
     let freedom = (old.repeats + new.repeats).checked_sub(2).filter(|&it| it > 0)?;
@@ -52,20 +36,18 @@ fn chance(old: Spread, new: Spread) -> Option<f64> {
 }
 
 impl Difference {
-    /// Without repeats, `noise` stands for chance. `allowed` is as in a [`Measure`].
+    /// Without repeats, `noise` stands for chance.
     fn against(
         mut self,
         old: Option<Spread>,
-        allowed: impl Fn(f64) -> f64,
+        measure: Measure,
+        may: Tolerances,
         noise: f64,
     ) -> Difference {
         let Some(old) = old else { return self };
-        self.change_percent =
-            self.value.filter(|_| old.mean > 0.0).map(|new| 100.0 * (new.mean / old.mean - 1.0));
+        self.change_percent = self.value.and_then(|new| change_percent(old.mean, new.mean));
         self.is_worse = self.value.is_none_or(|new| {
-            let allowed = allowed(old.mean);
-            (new.mean - old.mean) * allowed.signum()
-                > allowed.abs().max(chance(old, new).unwrap_or(noise))
+            measure.is_worse(may, old.mean, new.mean, chance(old, new).unwrap_or(noise))
         });
         self
     }
@@ -84,7 +66,8 @@ pub fn differences(runs: &[Run], by: By, tolerances: Tolerances) -> Vec<Differen
         let own = row("search".into(), "", "highest load", run, answer(run));
         rows.push(own.against(
             answer(baseline).filter(|_| index > 0),
-            |old| MEASURES[0].2(tolerances, old),
+            Measure::Throughput,
+            tolerances,
             0.0,
         ));
     }
@@ -96,23 +79,25 @@ pub fn differences(runs: &[Run], by: By, tolerances: Tolerances) -> Vec<Differen
             // Two searches need not try the same loads.
             let is_compared =
                 |(_, (_, readings)): &(_, (_, &Option<_>))| !is_search || readings.is_some();
-            for (figure, value, allowed) in MEASURES {
+            for measure in Measure::ALL {
                 let spread = |readings: &[Reading]| {
-                    Spread::of(readings.iter().filter_map(|it| value(&it.summary)))
+                    Spread::of(readings.iter().filter_map(|it| measure.of(&it.summary)))
                 };
                 for (index, (run, after)) in runs.iter().zip(&each).enumerate().filter(is_compared)
                 {
-                    let own = row(load.to_string(), group, figure, run, after.and_then(spread));
+                    let own =
+                        row(load.to_string(), group, measure.name(), run, after.and_then(spread));
                     let halves =
                         before.iter().chain(after.unwrap_or_default()).map(Reading::items_ci95);
-                    let noise = if figure == THROUGHPUT {
+                    let noise = if measure == Measure::Throughput {
                         halves.flatten().fold(0.0, f64::hypot)
                     } else {
                         0.0
                     };
                     rows.push(own.against(
                         spread(before).filter(|_| index > 0),
-                        |old| allowed(tolerances, old),
+                        measure,
+                        tolerances,
                         noise,
                     ));
                 }
@@ -149,16 +134,10 @@ mod tests {
         let is_worse = |old: &[f64], new: &[f64]| {
             let [old, value] = [old, new].map(|values| Spread::of(values.iter().copied()));
             let (load, group, run, change_percent) = Default::default();
-            let row = Difference {
-                load,
-                group,
-                figure: THROUGHPUT,
-                run,
-                value,
-                change_percent,
-                is_worse: false,
-            };
-            row.against(old, |old| -0.05 * old, 0.0).is_worse
+            let row =
+                Difference { load, group, figure: "", run, value, change_percent, is_worse: false };
+            let may = Tolerances { throughput: 5.0, latency: 0.0, errors: 0.0 };
+            row.against(old, Measure::Throughput, may, 0.0).is_worse
         };
         assert!(is_worse(&[100.0, 101.0, 99.0], &[90.0, 91.0, 89.0]) && is_worse(&[100.0], &[]));
         assert!(!is_worse(&[100.0, 120.0, 80.0], &[90.0, 110.0, 70.0]));

@@ -3,12 +3,14 @@
 
 mod differences;
 mod doubts;
+mod measures;
 pub mod pair;
 
 use std::collections::BTreeMap;
 
 pub use differences::{Difference, differences, to_table};
 pub use doubts::doubts;
+pub use measures::Tolerances;
 
 use crate::{
     figure::{
@@ -22,14 +24,6 @@ use crate::{
 
 /// Latency distributions are drawn at this many loads, the highest that all runs share.
 const MOST_DISTRIBUTIONS: usize = 8;
-
-/// Percentages by which a result may be worse than its baseline.
-#[derive(Clone, Copy)]
-pub struct Tolerances {
-    pub throughput: f64,
-    pub latency: f64,
-    pub errors: f64,
-}
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum By {

@@ -2,7 +2,7 @@
 
 use tidegate_protos::text::{printable, table};
 
-use super::Tolerances;
+use super::measures::{Measure, Tolerances, change_percent};
 use crate::result::{Found, Level, Results};
 
 /// Returns the table, and whether every workload of every level of `old` is as good in `new`.
@@ -11,7 +11,8 @@ pub fn compare(old: &Results, new: &Results, tolerances: Tolerances) -> (String,
     let searches = old.search.as_ref().zip(new.search.as_ref());
     if let Some((before, after)) = searches {
         let [old, new] = [before, after].map(Found::answer);
-        passes = new >= old.map(|old| old * (1.0 - tolerances.throughput / 100.0)).or(Some(0.0));
+        let is_worse = |new| Measure::Throughput.is_worse(tolerances, old.unwrap_or(0.0), new, 0.0);
+        passes = new.is_some_and(|new| !is_worse(new));
         let [old, new] = [old, new].map(|answer| answer.map_or("none".into(), |it| it.to_string()));
         let verdict = if passes { "" } else { "WORSE" }.into();
         rows.push([
@@ -58,31 +59,17 @@ pub fn compare(old: &Results, new: &Results, tolerances: Tolerances) -> (String,
                 row("served", [before.requests.to_string(), "none".into(), String::new()], true);
                 continue;
             };
-            let cells = |old: f64, new: f64| {
-                let change = if old > 0.0 {
-                    format!("{:+.1}%", 100.0 * (new / old - 1.0))
-                } else {
-                    String::new()
-                };
-                [format!("{old:.2}"), format!("{new:.2}"), change]
-            };
-            // A fall that chance could explain is no evidence.
-            let [noise_before, noise_after] = [&before, &after].map(|s| {
-                s.requests_per_second_ci95.unwrap_or(0.0) / s.requests_per_second.max(1e-9)
+            let [noise_before, noise_after] = [&before, &after].map(|it| {
+                it.requests_per_second_ci95.unwrap_or(0.0) / it.requests_per_second.max(1e-9)
             });
-            let (allowed, old, new) = (
-                (tolerances.throughput / 100.0).max(noise_before.hypot(noise_after)),
-                before.items_per_second,
-                after.items_per_second,
-            );
-            row("inferences/s", cells(old, new), new < old * (1.0 - allowed));
-            for (figure, percentile) in [("p50 ms", 50.0), ("p99 ms", 99.0)] {
-                let [old, new] =
-                    [&before, &after].map(|summary| summary.histogram_us.percentile_ms(percentile));
-                row(figure, cells(old, new), new > old * (1.0 + tolerances.latency / 100.0));
+            let noise = noise_before.hypot(noise_after) * before.items_per_second;
+            for measure in Measure::ALL {
+                let [old, new] = [&before, &after].map(|it| measure.of(it).unwrap_or(0.0));
+                let change = change_percent(old, new).map(|it| format!("{it:+.1}%"));
+                let cells = [format!("{old:.2}"), format!("{new:.2}"), change.unwrap_or_default()];
+                let chance = if measure == Measure::Throughput { noise } else { 0.0 };
+                row(measure.name(), cells, measure.is_worse(tolerances, old, new, chance));
             }
-            let [old, new] = [&before, &after].map(|summary| 100.0 * summary.error_share());
-            row("errors %", cells(old, new), new > old + tolerances.errors);
         }
     }
     (
