@@ -120,18 +120,20 @@ class Loadgen(Driver):
 
 
 class PerfAnalyzer(Driver):
+    RETRIES = 5
+
     def __init__(self, *flags: str) -> None:
         self.name, self._flags = " ".join(["perf_analyzer", *flags]), flags
 
     def send(self, run: Run, server: Address, work: Work, via: Address | None = None) -> Spent:
-        """With `--async` and a count, it sometimes never ends."""
-        try:
-            return super().send(run, server, work, via)
-        except subprocess.TimeoutExpired:
-            if work.rate:
-                raise  # What the caller did to the server meanwhile would not happen again.
-            run.note(f"A run of {self.name} did not end in {self.patience} s, and was repeated.")
-            return super().send(run, server, work, via)
+        """With `--async` and a count, it often never ends."""
+        # What the caller does to the server during a run at a rate would not happen again.
+        for _ in range(0 if work.rate else self.RETRIES):
+            try:
+                return super().send(run, server, work, via)
+            except subprocess.TimeoutExpired:
+                run.note(f"A run of {self.name} that did not end in {self.patience} s was repeated.")
+        return super().send(run, server, work, via)
 
     def _command(self, folder: Path, server: Address, work: Work) -> Command:
         return [components.perf_analyzer(), *work.flags(server), *self._flags, "-f", REPORT]
