@@ -139,6 +139,8 @@ fn thresholds_and_comparisons_can_fail() {
     assert!(compare(&old, &new, tolerances).1);
     new.levels[0].parts[0].tally.histogram_us.extend([(9_000_000, 9)]);
     assert!(!compare(&old, &new, tolerances).1 && compare(&new, &old, tolerances).1);
+    new.levels[0].parts.iter_mut().for_each(|part| part.tally = Default::default());
+    assert!(!compare(&old, &new, tolerances).1 && compare(&new, &old, tolerances).1);
     new.levels.clear();
     assert!(!compare(&old, &new, tolerances).1);
 }

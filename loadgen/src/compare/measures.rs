@@ -47,7 +47,8 @@ impl Measure {
             Self::P50 | Self::P99 => (new - old, old * may.latency / 100.0),
             Self::Errors => (new - old, may.errors),
         };
-        loss > allowed.max(chance)
+        // Rounding must not put a loss of exactly the tolerance over it.
+        loss > allowed.max(chance) + 1e-9
     }
 }
 
@@ -67,5 +68,15 @@ mod tests {
         assert_eq!(worse(53.0, 0.0), [false, false, false, true]);
         assert_eq!(worse(56.0, 0.0), [false, true, true, true]);
         assert_eq!([worse(44.0, 7.0), worse(56.0, 7.0)], [[false; 4]; 2]);
+    }
+
+    #[test]
+    fn a_loss_of_exactly_the_tolerance_passes() {
+        let may = Tolerances { throughput: 5.0, latency: 10.0, errors: 0.1 };
+        let percent = |errors: u32| 100.0 * (f64::from(errors) / 1000.0);
+        for old in 0..100 {
+            let is_worse = |new| Measure::Errors.is_worse(may, percent(old), percent(new), 0.0);
+            assert!(!is_worse(old + 1) && is_worse(old + 2), "{old}");
+        }
     }
 }

@@ -64,7 +64,10 @@ pub fn compare(old: &Results, new: &Results, tolerances: Tolerances) -> (String,
             });
             let noise = noise_before.hypot(noise_after) * before.items_per_second;
             for measure in Measure::ALL {
-                let [old, new] = [&before, &after].map(|it| measure.of(it).unwrap_or(0.0));
+                // A baseline that served nothing has no latency.
+                let Some((old, new)) = measure.of(&before).zip(measure.of(&after)) else {
+                    continue;
+                };
                 let change = change_percent(old, new).map(|it| format!("{it:+.1}%"));
                 let cells = [format!("{old:.2}"), format!("{new:.2}"), change.unwrap_or_default()];
                 let chance = if measure == Measure::Throughput { noise } else { 0.0 };
