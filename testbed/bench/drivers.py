@@ -132,7 +132,9 @@ class PerfAnalyzer(Driver):
             try:
                 return super().send(run, server, work, via)
             except subprocess.TimeoutExpired:
-                run.note(f"A run of {self.name} that did not end in {self.patience} s was repeated.")
+                run.note(
+                    f"A run of {self.name} did not end in {self.patience} s, and was repeated."
+                )
         return super().send(run, server, work, via)
 
     def _command(self, folder: Path, server: Address, work: Work) -> Command:
