@@ -226,6 +226,16 @@ def test_an_agent_that_loses_its_coordinator_stops(lab, authority, subject, jour
     assert "coordinator is lost" in agent.finish(FAILED).log()
 
 
+def test_an_agent_that_loses_its_coordinator_ends_its_sequences(lab, authority, subject, journal):
+    flags = ["-m", "steps", "--sequence-length=100000", "--concurrency-range=4", "--duration=1h"]
+    fleet = Fleet(lab, authority, subject, 1, *flags)
+    agent = fleet.agent("cloud")
+    agent.wait_for(lambda: len(journal.entries()) > 20, "some steps")
+    fleet.coordinator.kill()
+    agent.finish(FAILED)
+    assert len(sequences_in(journal)) == 4
+
+
 def test_ctrl_c_at_the_coordinator_keeps_every_sites_results(lab, authority, subject, journal):
     fleet = Fleet(lab, authority, subject, 2, *ENDLESS)
     agents = [fleet.agent(site, "-H", f"x-site:{site}") for site in SITES[:2]]

@@ -5,7 +5,7 @@ use std::{
     net::SocketAddr,
     path::PathBuf,
     sync::Arc,
-    time::{Instant, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::{Context, bail, ensure};
@@ -21,7 +21,7 @@ use super::{
     outputs::OutputFlags,
 };
 use crate::{
-    engine::{Session, Site, WRONG_OUTPUT},
+    engine::{Leftovers, Session, Site, WRONG_OUTPUT},
     output::{export::Export, live::Live, text},
     plan::{
         Plan, Protocol,
@@ -37,6 +37,7 @@ use crate::{
 };
 
 const TOKEN_VARIABLE: &str = "LOADGEN_TOKEN";
+const UNEXPLAINED_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct MeasureCommand {
@@ -126,7 +127,7 @@ fn parse_time(text: &str) -> Result<SystemTime, String> {
     let unix = text
         .trim()
         .parse::<u32>()
-        .map(|seconds| SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(seconds.into()));
+        .map(|seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into()));
     unix.or_else(|_| humantime::parse_rfc3339_weak(text.trim()))
         .map_err(|_| "write Unix seconds, or a time in UTC".into())
 }
@@ -266,6 +267,15 @@ fn interrupted_early() -> Exit {
     Exit::Interrupted
 }
 
+async fn await_last_replies(leftovers: &Leftovers) {
+    if tokio::time::timeout(UNEXPLAINED_WAIT, leftovers.wait()).await.is_err() {
+        text::note(
+            "Waiting for the server's last replies, since cancelling them can crash Triton.",
+        );
+        leftovers.wait().await;
+    }
+}
+
 /// A level that was stopped in its warm-up may still have seen the server fail.
 fn has_findings(part: &Part) -> bool {
     part.seconds > 0.0 || part.tally.failed() > 0 || !part.stalls.is_empty()
@@ -299,7 +309,8 @@ impl Run {
         let has_work = plan.workloads.iter().any(|workload| workload.runs_at(&site.name));
         ensure!(has_work, "no workload is for the site '{}'; name one with --site", site.name);
         results.add_machine(&site.name, Machine::here());
-        let opening = Session::open(plan.clone(), &site, export.clone());
+        let leftovers = Leftovers::default();
+        let opening = Session::open(plan.clone(), &site, export.clone(), leftovers.clone());
         let Some(session) = stop.run_until_cancelled(opening).await.transpose()? else {
             return Ok(interrupted_early());
         };
@@ -317,7 +328,9 @@ impl Run {
         };
         let ended = self.measure.sweep((&plan, &sweep), &mut results, stop, measure).await;
         let exported = export.map_or(Ok(()), |export| export.finish());
-        self.measure.finish(results, ended.and(exported), stop)
+        let exit = self.measure.finish(results, ended.and(exported), stop);
+        await_last_replies(&leftovers).await;
+        exit
     }
 }
 
@@ -386,9 +399,12 @@ impl AgentCommand {
             grpc_tls: self.credentials.connector(Protocol::Grpc)?.or(system_tls.transpose()?),
             http_tls: self.credentials.connector(Protocol::Http)?,
             export: self.sender.export()?,
+            leftovers: Leftovers::default(),
         };
         let served = agent.run(stop).await;
-        agent.export.map_or(Ok(()), |export| export.finish())?;
+        let exported = agent.export.map_or(Ok(()), |export| export.finish());
+        await_last_replies(&agent.leftovers).await;
+        exported?;
         if stop.is_cancelled() { Ok(Exit::Interrupted) } else { served.map(|()| Exit::Passed) }
     }
 }

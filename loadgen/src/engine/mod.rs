@@ -2,6 +2,7 @@
 
 mod jobs;
 mod judge;
+mod leftovers;
 mod level;
 mod observer;
 mod phase;
@@ -23,7 +24,7 @@ use parking_lot::Mutex;
 use tidegate_protos::text::printable;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-pub use self::{level::Ready, stream::WRONG_OUTPUT};
+pub use self::{leftovers::Leftovers, level::Ready, stream::WRONG_OUTPUT};
 use self::{sequences::Sequencer, stream::Stream};
 use crate::{
     client::{CONNECTING_AT_ONCE, Client, Endpoint, SETUP_TIMEOUT},
@@ -48,6 +49,7 @@ pub struct Session {
     workloads: Vec<Arc<Prepared>>,
     gpu_metrics: Option<Arc<Client>>,
     export: Option<Arc<Export>>,
+    leftovers: Leftovers,
 }
 
 /// A workload whose model is known and whose data is made.
@@ -81,6 +83,7 @@ impl Session {
         plan: Plan,
         site: &Site,
         export: Option<Arc<Export>>,
+        leftovers: Leftovers,
     ) -> anyhow::Result<Session> {
         plan.check()?;
         ensure!(site.index < site.count, "the site's number is out of range");
@@ -122,7 +125,7 @@ impl Session {
             }
             None => None,
         };
-        Ok(Session { plan: Arc::new(plan), workloads, gpu_metrics, export })
+        Ok(Session { plan: Arc::new(plan), workloads, gpu_metrics, export, leftovers })
     }
 
     /// Connects and starts the jobs, so that the schedule waits for neither.
@@ -178,6 +181,8 @@ impl Session {
             recorder: Mutex::default(),
             export: self.export.clone(),
             numbers: 0.into(),
+            leftovers: self.leftovers.clone(),
+            _registered: self.leftovers.register(),
         };
         // For a job with a number of events, starting is part of the run.
         if let Load::Jobs(job @ Job { events: None, .. }) = &workload.load {

@@ -62,6 +62,14 @@ impl Phase {
         true
     }
 
+    /// The results of a run that is stopped do not wait for `work`, which goes on without them.
+    pub fn finish_despite_stop(
+        &self,
+        work: impl Future<Output = ()> + Send + 'static,
+    ) -> impl Future {
+        self.stop.run_until_cancelled(tokio::spawn(work))
+    }
+
     /// Returns whether load goes on.
     pub async fn pause(&self, span: Duration) -> bool {
         self.over.run_until_cancelled(tokio::time::sleep(span)).await.is_some()

@@ -36,10 +36,15 @@ pub struct Sequence {
 
 pub struct SequenceStep {
     pub id: u64,
-    pub is_last: bool,
     /// Of the input files.
     pub data: Option<usize>,
     pub parameters: [Parameter; 3],
+}
+
+impl Sequence {
+    pub fn is_all_sent(&self) -> bool {
+        self.sent >= self.length
+    }
 }
 
 impl Sequencer {
@@ -91,7 +96,7 @@ impl Sequencer {
         let sequence = slot.get_or_insert_with(|| self.start());
         let (id, index) = (sequence.id, sequence.sent);
         sequence.sent += 1;
-        let is_last = ends_now || sequence.sent >= sequence.length;
+        let is_last = ends_now || sequence.is_all_sent();
         let id_value = match i64::try_from(id) {
             _ if self.has_text_ids => ParameterChoice::StringParam(id.to_string()),
             Ok(id) => ParameterChoice::Int64Param(id),
@@ -103,7 +108,7 @@ impl Sequencer {
             Parameter("sequence_end".into(), ParameterChoice::BoolParam(is_last)),
         ];
         let data = sequence.samples.as_ref().map(|samples| samples.start + index % samples.len());
-        SequenceStep { id, is_last, data, parameters }
+        SequenceStep { id, data, parameters }
     }
 
     /// Frees the id, once the last step has its reply.
@@ -126,9 +131,7 @@ mod tests {
         sequencer.step(&mut stuck, false);
         let steps = [(); 4].map(|()| {
             let step = sequencer.step(&mut slot, false);
-            if step.is_last {
-                sequencer.end(&mut slot);
-            }
+            sequencer.end(&mut slot.take_if(|sequence| sequence.is_all_sent()));
             (step.id, step.data.unwrap())
         });
         assert_eq!(steps, [(5, 1), (5, 2), (6, 0), (5, 1)]);

@@ -3,6 +3,7 @@
 use std::{
     borrow::Cow,
     num::Saturating,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -11,12 +12,13 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 
 use super::{
-    Prepared,
+    Leftovers, Prepared,
     phase::Phase,
     recorder::{Recorder, Success, Timing},
-    sequences::Sequence,
+    sequences::{Sequence, SequenceStep},
 };
 use crate::{
     client::{Answer, Client, Failure, Request},
@@ -27,8 +29,12 @@ use crate::{
 /// The cause of replies that differ from the expected outputs.
 pub const WRONG_OUTPUT: &str = "wrong output";
 
-/// How long the end of a sequence is still awaited when nothing else is.
-const LAST_STEP: Duration = Duration::from_secs(1);
+/// With the rows that were sent.
+type Outcome = Result<(Answer, u32), Failure>;
+
+fn was_answered(result: &Outcome) -> bool {
+    result.as_ref().err().is_none_or(|failure| failure.cause == WRONG_OUTPUT)
+}
 
 fn timeout_failure() -> Failure {
     Failure::new("timeout", "no reply within the timeout")
@@ -45,6 +51,8 @@ pub struct Stream {
     pub recorder: Mutex<Recorder>,
     pub export: Option<Arc<Export>>,
     pub numbers: AtomicU64,
+    pub leftovers: Leftovers,
+    pub _registered: TaskTrackerToken,
 }
 
 /// A request that is due, and counts as in flight.
@@ -62,9 +70,26 @@ impl Stream {
     }
 
     /// Sends a request and records how it ended. Returns whether it succeeded.
-    pub async fn send(&self, phase: &Phase, due: Due, slot: &mut Option<Sequence>) -> bool {
-        let mut exported = Exported::default();
+    pub async fn send(
+        self: &Arc<Self>,
+        phase: &Phase,
+        due: Due,
+        slot: &mut Option<Sequence>,
+    ) -> bool {
         let timeout = self.prepared.workload.target.timeout;
+        let is_late = || timeout.is_some_and(|timeout| due.at.elapsed() >= *timeout);
+        let unanswered = || match is_late() {
+            true => Err(timeout_failure()),
+            false => Err(phase.cut_short("no reply had come when the run ended")),
+        };
+        // It may have waited for its turn, and would be sent only to be cancelled.
+        if is_late() || phase.abandoned.is_cancelled() {
+            self.record(phase, due, &unanswered(), Exported::default());
+            return false;
+        }
+        let step = self.prepared.sequencer.as_ref().map(|sequencer| sequencer.step(slot, false));
+        let exported = Exported { sequence_id: step.as_ref().map(|step| step.id) };
+        let mut call = Box::pin(self.clone().call(due.lane, step));
         let timed_out = async {
             match timeout {
                 Some(timeout) => tokio::time::sleep_until((due.at + *timeout).into()).await,
@@ -73,53 +98,87 @@ impl Stream {
         };
         let result = tokio::select! {
             biased;
-            result = self.call(due.lane, slot, false, &mut exported) => result,
+            result = &mut call => result,
             () = timed_out => Err(timeout_failure()),
-            () = phase.abandoned.cancelled() => Err(phase.cut_short("no reply had come when the run ended")),
+            () = phase.abandoned.cancelled() => {
+                self.record(phase, due, &unanswered(), exported);
+                let rest = self.clone().leave(call, due.lane, slot.take(), phase.abandoned.clone());
+                phase.finish_despite_stop(rest).await;
+                return false;
+            }
         };
+        drop(call);
+        self.free_finished_sequence(slot, &result);
         // A late thread finds the reply and the timer ready together.
-        let is_late = timeout.is_some_and(|timeout| due.at.elapsed() >= *timeout);
-        let result = if is_late { Err(timeout_failure()) } else { result };
+        let result = if is_late() { Err(timeout_failure()) } else { result };
         self.record(phase, due, &result, exported);
-        if result.as_ref().is_err_and(|failure| failure.cause != WRONG_OUTPUT) {
+        if !was_answered(&result) {
             // The server may not have seen its start, so what follows could fail too.
             self.end_sequence(phase, due.lane, slot).await;
         }
         result.is_ok()
     }
 
-    /// Sends an open sequence's last step, unmeasured, so that the server frees its place.
-    pub async fn end_sequence(&self, phase: &Phase, lane: usize, slot: &mut Option<Sequence>) {
-        let Some(sequencer) = self.prepared.sequencer.as_ref().filter(|_| slot.is_some()) else {
-            return;
-        };
-        let timeout =
-            self.prepared.workload.target.timeout.map_or(Duration::MAX, |timeout| *timeout);
-        let given_up = async {
-            let _ = tokio::time::timeout(timeout, phase.abandoned.cancelled()).await;
-            tokio::time::sleep(LAST_STEP).await;
-        };
-        let mut unused = Exported::default();
-        tokio::select! {
-            _ = Box::pin(self.call(lane, slot, true, &mut unused)) => {}
-            () = Box::pin(given_up) => {}
+    /// Lets a call that no longer counts come to its end, and then its sequence.
+    async fn leave(
+        self: Arc<Self>,
+        call: impl Future<Output = Outcome>,
+        lane: usize,
+        mut slot: Option<Sequence>,
+        abandoned: CancellationToken,
+    ) {
+        if let Some(result) = self.leftovers.let_end(call).await {
+            self.free_finished_sequence(&mut slot, &result);
         }
-        sequencer.end(slot);
+        if slot.is_some() {
+            Box::pin(self.send_last_step(lane, slot, abandoned)).await;
+        }
     }
 
-    async fn call(
-        &self,
+    fn free_finished_sequence(&self, slot: &mut Option<Sequence>, result: &Outcome) {
+        if let Some(sequencer) = &self.prepared.sequencer
+            && was_answered(result)
+        {
+            sequencer.end(&mut slot.take_if(|sequence| sequence.is_all_sent()));
+        }
+    }
+
+    /// Sends an open sequence's last step, unmeasured, so that the server frees its place.
+    pub async fn end_sequence(
+        self: &Arc<Self>,
+        phase: &Phase,
         lane: usize,
         slot: &mut Option<Sequence>,
-        ends_sequence: bool,
-        exported: &mut Exported,
-    ) -> Result<(Answer, u32), Failure> {
-        let Prepared { workload, source, sequencer, .. } = &*self.prepared;
-        let step = sequencer.as_ref().map(|sequencer| sequencer.step(slot, ends_sequence));
+    ) {
+        if slot.is_some() {
+            let (slot, abandoned) = (slot.take(), phase.abandoned.clone());
+            phase.finish_despite_stop(self.clone().send_last_step(lane, slot, abandoned)).await;
+        }
+    }
+
+    async fn send_last_step(
+        self: Arc<Self>,
+        lane: usize,
+        mut slot: Option<Sequence>,
+        abandoned: CancellationToken,
+    ) {
+        let Prepared { workload, sequencer: Some(sequencer), .. } = &*self.prepared else { return };
+        let mut call = pin!(self.clone().call(lane, Some(sequencer.step(&mut slot, true))));
+        let timeout = workload.target.timeout.map_or(Duration::MAX, |timeout| *timeout);
+        tokio::select! {
+            _ = &mut call => {}
+            _ = tokio::time::timeout(timeout, abandoned.cancelled()) => {
+                self.leftovers.let_end(call).await;
+            }
+        }
+        sequencer.end(&mut slot);
+    }
+
+    async fn call(self: Arc<Self>, lane: usize, step: Option<SequenceStep>) -> Outcome {
+        let Prepared { workload, source, .. } = &*self.prepared;
         let mut parameters = Cow::from(&workload.parameters);
         if let Some(step) = &step {
             parameters.to_mut().extend_from_slice(&step.parameters);
-            exported.sequence_id = Some(step.id);
         }
         let request = Request {
             model: &workload.model,
@@ -132,24 +191,13 @@ impl Stream {
             keeps_times: self.export.is_some(),
         };
         let answer = self.client(lane).infer(&request, lane).await?;
-        if let Some(sequencer) =
-            sequencer.as_ref().filter(|_| step.is_some_and(|step| step.is_last))
-        {
-            sequencer.end(slot);
-        }
         source
             .check(&request.inputs, &answer.outputs)
             .map_err(|text| Failure::new(WRONG_OUTPUT, text))?;
         Ok((answer, request.inputs.rows))
     }
 
-    pub fn record(
-        &self,
-        phase: &Phase,
-        due: Due,
-        result: &Result<(Answer, u32), Failure>,
-        exported: Exported,
-    ) {
+    pub fn record(&self, phase: &Phase, due: Due, result: &Outcome, exported: Exported) {
         let now = Instant::now();
         let outcome = result.as_ref().map(|(answer, rows)| Success {
             before_send: answer.sent - due.at,

@@ -17,7 +17,7 @@ use super::{
     link::{self, Link},
 };
 use crate::{
-    engine::{Ready, Session},
+    engine::{Leftovers, Ready, Session},
     output::{export::Export, text::note},
     plan::{
         Plan, Protocol,
@@ -43,6 +43,7 @@ pub struct Agent {
     pub grpc_tls: Option<Connector>,
     pub http_tls: Option<Connector>,
     pub export: Option<Arc<Export>>,
+    pub leftovers: Leftovers,
 }
 
 /// `TARGET[=ROUTE]`: an address that a plan may name, and the one by which this site reaches it.
@@ -120,7 +121,8 @@ impl Agent {
                 Order::Refused(why) => bail!("the coordinator refused this agent: {why}"),
                 Order::Open(plan, mut site) => {
                     site.name.clone_from(&self.site);
-                    let opening = Session::open(self.confine(*plan)?, &site, self.export.clone());
+                    let (export, leftovers) = (self.export.clone(), self.leftovers.clone());
+                    let opening = Session::open(self.confine(*plan)?, &site, export, leftovers);
                     let Some(opened) = unless_called_off(link, stop, opening).await? else {
                         return Ok(());
                     };
