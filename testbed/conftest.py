@@ -12,6 +12,7 @@ from harness.components import MissingComponentError
 from harness.depot import Depot
 from harness.gateway import Gateway
 from harness.lab import Lab
+from harness.triton import Triton
 
 # Files that take long, longest first. They start first, so that no worker is left with one at the
 # end. `--durations=0` shows the times.
@@ -57,6 +58,7 @@ ALONE = [
     "test_generators::test_perf_analyzers_server_side_columns_are_right*",
     "test_loadgen_flags::test_an_open_range_climbs_*",
     "test_loadgen_flags::test_a_binary_search_*",
+    "test_loadgen_numbers::test_a_timeout_fails_no_other_*",
     "test_loadgen_numbers::test_a_frozen_server_*",
     "test_loadgen_numbers::test_a_backlog_is_not_blamed_*",
     "test_loadgen_numbers::test_a_generator_that_was_held_up_*",
@@ -172,7 +174,7 @@ def module_lab(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Lab]:
 def pytest_runtest_makereport(
     item: pytest.Function, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    """Outside CI a missing component skips its tests. Other failures show the gateways' logs."""
+    """Outside CI a missing component skips its tests. Other failures show the likely logs."""
     report = yield
     if not report.failed:
         return report
@@ -181,8 +183,9 @@ def pytest_runtest_makereport(
         report.outcome = "skipped"
         report.longrepr = (str(item.path), (item.location[1] or 0) + 1, str(error))
         return report
-    for gateway in _gateways(item):
-        report.sections.append((f"end of {gateway.folder}/stderr", gateway.log()[-3000:]))
+    servers = [fixture for fixture in item.funcargs.values() if isinstance(fixture, Triton)]
+    for process in [*_gateways(item), *(server for server in servers if not server.running)]:
+        report.sections.append((f"end of {process.folder}/stderr", process.log()[-3000:]))
     return report
 
 

@@ -52,9 +52,13 @@ def test_timeouts_are_one_cause_with_their_latency(lab, subject, way):
 
 
 def test_a_timeout_fails_no_other_request(lab, subject):
-    flags = ["--request-rate-range=100", "--request-count=60", f"--timeout={10 * SLOW_MS}ms"]
-    process = launch(lab, subject, "-m", "slow", *flags)
-    process.wait()
+    """The gate keeps replies from meeting the cancellations, which can crash Triton."""
+    gate = lab.gate()
+    flags = [f"--request-parameter=gate:{gate.parameters['gate']}:string", "--timeout=200ms"]
+    flags += ["--request-rate-range=100", "--request-count=60"]
+    process = run(lab, subject, *FLOATS, *flags, status=FAILED)
+    gate.open()
+    run(lab, subject, *FLOATS, "--request-count=1")
     assert process.level["errors"].keys() == {"timeout"}
 
 
