@@ -4,6 +4,7 @@ runs each pod's command in a network namespace, with the pod's own service accou
 
 import json
 import re
+import signal
 
 import pytest
 
@@ -179,6 +180,9 @@ def test_a_pool_scales_from_zero_also_for_a_new_gateway_pod(lab, cluster, kubele
     Monitor(gateway).await_servers()
     server.remove()
 
+    # It saves at SIGTERM, which a kubelet sends first. What it knows may be too new to be on disk.
+    gateway.signal(signal.SIGTERM)
+    assert gateway.wait() == 0
     gateway.remove()
     gateway = kubelet.run("gateway")
     address = gateway.behind("main")
