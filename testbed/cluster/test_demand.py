@@ -92,6 +92,8 @@ def test_models_stay_and_requests_wait_for_the_first_server(lab, server, end):
     before = descriptions(lab, scaled.gateway)
 
     scaled.scale_to()
+    if end == signal.SIGKILL:
+        scaled.gateway.await_stored("sleeper")
     if end is not None:
         scaled.gateway.signal(end)
         scaled.gateway.wait()

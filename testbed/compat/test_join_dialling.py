@@ -72,10 +72,7 @@ def test_requests_wait_for_the_node_after_the_gateway_restarts(server, lab):
         node = start_node(lab, path.address, server)
         await_holders(gateway, "sleeper", 1)
         name = node.name
-        wait_until(
-            lambda: any(b"sleeper" in x.read_bytes() for x in gateway.folder.glob("*state*")),
-            "the state file",
-        )
+        gateway.await_stored("sleeper")
         gateway.kill()
     gateway.start()
     gateway.await_ready()

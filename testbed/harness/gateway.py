@@ -91,6 +91,13 @@ class Gateway(Process):
         if self.wait() != 0:
             raise RuntimeError(f"the gateway did not stop cleanly:\n{self.log()}")
 
+    def await_stored(self, text: str) -> None:
+        """What it learns by itself is saved a moment later, and only then outlasts SIGKILL."""
+        self.wait_for(
+            lambda: any(text in path.read_text() for path in self.folder.glob("*.state.json")),
+            f"'{text}' in the state file",
+        )
+
     def has_model(self, name: str, version: str = "") -> bool:
         versions = f"/versions/{version}" if version else ""
         return answers(self.address.http, f"/v2/models/{name}{versions}/ready")
