@@ -10,6 +10,8 @@ from harness.waiting import wait_until
 
 # Five exchanges of reports, and then the time that is measured.
 SETTLE, MEASURE = 1.0, 2.0
+# Shares hold only once the replicas see the pool full, which can take fresh ones over 3 s.
+MEASURE_SHARES = 6.0
 
 
 class Servers:
@@ -27,22 +29,22 @@ class Servers:
         ]
         self.config = one_pool(*(server.address for server in self.tritons))
 
-    def gpus(self, *tenants):
+    def gpus(self, *tenants, seconds=MEASURE):
         """What each uses from SETTLE seconds on. A request's id starts with its tenant."""
         start = time.monotonic() + SETTLE
-        end = start + MEASURE
+        end = start + seconds
 
         def batches():
             return [batch for log in self._logs for batch in models.read_batches(log)]
 
-        time.sleep(SETTLE + MEASURE)
+        time.sleep(SETTLE + seconds)
         wait_until(lambda: any(x["start"] > end for x in batches()), "a batch after the end")
         used = dict.fromkeys(tenants, 0.0)
         for batch in batches():
             inside = min(end, batch["start"] + batch["seconds"]) - max(start, batch["start"])
             for request, rows in zip(batch["ids"], batch["rows"], strict=True):
                 if inside > 0:
-                    used[request.partition("-")[0]] += inside * rows / sum(batch["rows"]) / MEASURE
+                    used[request.partition("-")[0]] += inside * rows / sum(batch["rows"]) / seconds
         return used
 
     def requests_inside(self):

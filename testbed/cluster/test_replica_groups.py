@@ -5,7 +5,7 @@ import pytest
 from harness.admin import Admin
 from harness.valkey import Valkey, start_replicas
 from harness.waiting import wait_until
-from replicated import Servers, await_everywhere, configuration, start_flood
+from replicated import MEASURE_SHARES, Servers, await_everywhere, configuration, start_flood
 
 pytestmark = pytest.mark.alone
 
@@ -41,5 +41,5 @@ def test_a_groups_weight_holds_against_a_tenant_on_another_replica(lab, servers,
     first, second = two_replicas(lab, servers, weight=weight)
     for gateway, tenant in ((first, "scan"), (first, "reco"), (second, "other")):
         start_flood(lab, gateway, tenant)
-    used = servers.gpus("scan", "reco", "other")
+    used = servers.gpus("scan", "reco", "other", seconds=MEASURE_SHARES)
     assert 1 - used["other"] / sum(used.values()) == pytest.approx(share, abs=0.06)

@@ -19,7 +19,7 @@ from harness.messages import floats, step
 from harness.pki import Authority
 from harness.valkey import Valkey, await_company, start_replicas
 from harness.waiting import wait_until
-from replicated import Servers, await_everywhere, configuration, start_flood
+from replicated import MEASURE_SHARES, Servers, await_everywhere, configuration, start_flood
 
 CAP = 0.6
 ROW = floats([[1, 2, 3, 4]])
@@ -89,7 +89,7 @@ def test_weights_hold_between_tenants_on_different_replicas(servers, replicas, f
     flood(first, "heavy")
     for gateway in others:
         flood(gateway, "light")
-    used = servers.gpus("heavy", "light")
+    used = servers.gpus("heavy", "light", seconds=MEASURE_SHARES)
     assert used["heavy"] / sum(used.values()) == pytest.approx(0.75, abs=0.06)
 
 
@@ -98,7 +98,7 @@ def test_a_guarantee_holds_against_a_heavy_tenant_on_other_replicas(servers, rep
     flood(first, "assured")
     for gateway in others:
         flood(gateway, "heavy")
-    used = servers.gpus("assured", "heavy")
+    used = servers.gpus("assured", "heavy", seconds=MEASURE_SHARES)
     assert used["assured"] / sum(used.values()) > 0.6
 
 
