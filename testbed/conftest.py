@@ -60,6 +60,8 @@ ALONE = [
     "test_loadgen_flags::test_a_binary_search_*",
     "test_loadgen_numbers::test_a_timeout_fails_no_other_*",
     "test_loadgen_numbers::test_a_frozen_server_*",
+    "test_loadgen_numbers::test_a_queue_that_never_stops_*",
+    "test_loadgen_numbers::test_a_light_load_*",
     "test_loadgen_numbers::test_a_backlog_is_not_blamed_*",
     "test_loadgen_numbers::test_a_generator_that_was_held_up_*",
     "test_loadgen_numbers::test_the_latency_split_*",

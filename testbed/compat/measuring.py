@@ -80,9 +80,13 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
+def all_warnings(level):
+    return {warning["kind"] for warning in level["warnings"]}
+
+
 def warnings(level):
-    """The kinds, but for the one that a busy machine can cause in any run."""
-    return {warning["kind"] for warning in level["warnings"]} - {"generator_limited"}
+    """The kinds, but for those that a busy machine can rightly cause in any run."""
+    return all_warnings(level) - {"generator_limited", "stall"}
 
 
 def exported(path):

@@ -17,10 +17,10 @@ from measuring import (
     MISSED,
     NO_WARMUP,
     accounted,
+    all_warnings,
     launch,
     read_csv,
     troubles,
-    warnings,
     write,
 )
 
@@ -150,7 +150,7 @@ def test_a_freeze_that_fails_no_request_is_a_stall(lab):
     process = launch_at(lab, server, ECHO, "last")
     freeze(server)
     assert accounted(process.finish().level) == (60, 0, 0)
-    assert "stall" in warnings(process.level)
+    assert "stall" in all_warnings(process.level)
     assert "a stall" in troubles(process)
 
 
@@ -159,7 +159,7 @@ def test_one_failure_between_rare_requests_is_no_stall(lab, subject):
     flags = ["-m", "affine", "--input-data", data, "--request-rate-range=2", "--request-count=4"]
     level = launch(lab, subject, *flags).finish().level
     assert accounted(level) == (3, 1, 0)
-    assert "stall" not in warnings(level) or slowest(level) > 200
+    assert "stall" not in all_warnings(level) or slowest(level) > 200
 
 
 JOBS = (
