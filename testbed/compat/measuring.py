@@ -66,6 +66,11 @@ def run(lab, server, *flags, way="grpc", status=0):
     return launch(lab, server, *flags, way=way).finish(status)
 
 
+def held_at(gate):
+    """The flag that makes every request wait at the gate."""
+    return f"--request-parameter=gate:{gate.parameters['gate']}:string"
+
+
 def write(lab, name, content):
     """A new file of bytes, text or JSON."""
     if not isinstance(content, str | bytes):

@@ -18,6 +18,7 @@ from measuring import (
     WAYS,
     all_warnings,
     exported,
+    held_at,
     histogram_of,
     launch,
     run,
@@ -42,7 +43,7 @@ def test_errors_are_counted_by_cause_and_the_run_goes_on(lab, subject, way):
 @pytest.mark.parametrize("way", ["grpc", "stream", "http"])
 def test_timeouts_are_one_cause_with_their_latency(lab, subject, way):
     gate = lab.gate()
-    flags = [f"--request-parameter=gate:{gate.parameters['gate']}:string", "--timeout=50ms"]
+    flags = [held_at(gate), "--timeout=50ms"]
     flags += ["--request-count=20", "--concurrency-range=5"]
     process = run(lab, subject, *FLOATS, *flags, way=way, status=FAILED)
     gate.open()
@@ -55,7 +56,7 @@ def test_timeouts_are_one_cause_with_their_latency(lab, subject, way):
 def test_a_timeout_fails_no_other_request(lab, subject):
     """The gate keeps replies from meeting the cancellations, which can crash Triton."""
     gate = lab.gate()
-    flags = [f"--request-parameter=gate:{gate.parameters['gate']}:string", "--timeout=200ms"]
+    flags = [held_at(gate), "--timeout=200ms"]
     flags += ["--request-rate-range=100", "--request-count=60"]
     process = run(lab, subject, *FLOATS, *flags, status=FAILED)
     gate.open()

@@ -18,6 +18,7 @@ from measuring import (
     NO_WARMUP,
     accounted,
     all_warnings,
+    held_at,
     launch,
     read_csv,
     troubles,
@@ -178,8 +179,7 @@ def test_ctrl_c_cancels_open_requests_and_fails_none(lab, subject, journal, mode
     way, load = MODES[mode]
     model = ["-m", "floats", "--shape=X:4"] if load else ["--scenario", write(lab, "j.toml", JOBS)]
     gate = lab.gate()
-    held = f"--request-parameter=gate:{gate.parameters['gate']}:string"
-    flags = [*model, *load, held, "--duration=1h", NO_WARMUP, "--require=errors<=0"]
+    flags = [*model, *load, held_at(gate), "--duration=1h", NO_WARMUP, "--require=errors<=0"]
     process = launch(lab, subject, *flags, way=way)
     gate.await_arrivals()
     process.signal(signal.SIGINT)
