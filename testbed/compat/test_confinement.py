@@ -173,7 +173,10 @@ def test_an_allowed_ensemble_may_call_a_hidden_model(gateway, lab, transport):
 
 
 def test_work_and_statistics_stay_in_the_tenants_pools(site, gateway, lab):
+    earlier = site.first.successes("affine")
     assert lab.client(site.first.address, "grpc").infer("affine", ROW).code == "OK"
+    # Triton may count a request after it has replied.
+    wait_until(lambda: site.first.successes("affine") > earlier, "the direct call to be counted")
     before = site.first.successes("affine")
     for transport in TRANSPORTS * 4:
         assert attempt(gateway.address, transport, bearer("by-pool")) == "OK"
